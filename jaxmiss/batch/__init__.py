@@ -1,0 +1,1 @@
+"""Runs a kernel over many inputs on every core."""

@@ -1,0 +1,89 @@
+"""The ``jaxmiss`` command. Each subcommand imports what it needs, so that ``--help`` is quick."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxmiss.errors import InputError
+
+app = typer.Typer(
+    help="Statistics with incomplete data, on JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Terms = Annotated[
+    list[str] | None, typer.Option("--term", help="Term to tabulate, such as 'var[x3]'. May be repeated.")
+]
+
+
+@contextmanager
+def _plain_errors(interrupted: str = "Interrupted.") -> Iterator[None]:
+    """Turn bad input, system errors and Ctrl-C into a message and an exit status."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
+    except KeyboardInterrupt:
+        typer.echo(interrupted, err=True)
+        raise typer.Exit(130) from None
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"jaxmiss {metadata.version('jaxmiss')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    config: Annotated[Path, typer.Argument(help="The study's TOML file.")],
+    out: Annotated[Path | None, typer.Option(help="Result folder. Default: results/ plus the config's name.")] = None,
+    replicates: Annotated[int | None, typer.Option(help="Replicates per scenario, in place of the config's.")] = None,
+    report: Annotated[bool, typer.Option(help="Write report.html.")] = True,
+) -> None:
+    """Run a Monte Carlo study. Repeat the command to resume it, or with more replicates to extend it.
+
+    Example: jaxmiss run configs/missing_rate.toml --replicates 2000
+    """
+    folder = out or Path("results") / config.stem
+    with _plain_errors("Interrupted. Finished chunks are saved; the same command resumes."):
+        from jaxmiss.study.run import run_study
+
+        result = run_study(config, folder, replicates=replicates, progress=True, report=report)
+        typer.echo(f"\n{result.table()}\n")
+        if replicates is not None and result.replicates > replicates:
+            typer.echo(f"The folder already held {result.replicates:,} replicates, and all are used.")
+        typer.echo(f"Other terms: jaxmiss show FOLDER --term TERM\nFolder:      {folder}")
+        if report:
+            typer.echo(f"Report:      {folder / 'report.html'}")
+
+
+@app.command()
+def show(folder: Annotated[Path, typer.Argument(help="A result folder.")], term: Terms = None) -> None:
+    """Print the tables of a stored study, finished or not; by default, for the terms in its report.
+
+    Example: jaxmiss show results/missing_rate --term 'cor[x3,x4]'
+    """
+    with _plain_errors():
+        from jaxmiss.study.result import open_study
+
+        result = open_study(folder)
+        done = set(result.summary["term"])
+        typer.echo("\n\n\n".join(map(result.table, term or [name for name in result.view.featured if name in done])))

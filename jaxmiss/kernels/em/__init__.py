@@ -1,0 +1,1 @@
+"""The EM driver and the models that run on it."""

@@ -1,0 +1,169 @@
+"""Incomplete rows laid out in blocks for Gaussian conditioning, whatever the number of patterns.
+
+With many incomplete columns, rows are sorted by their number of gaps and each tier of blocks inverts matrices
+only as wide as its rows need. Tiers have data-dependent lengths, so only an untiered layout supports
+reverse-mode differentiation.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmiss.kernels.numerics import gaussian
+from jaxmiss.kernels.numerics.gaussian import Block, Gaussian
+
+Carry = TypeVar("Carry")
+
+
+class Rows(NamedTuple):
+    blocks: Block  # each field has a leading axis over blocks
+    incomplete: Array  # (q,)
+    place: Array | None  # (n,): where each original row lies, if the rows were sorted
+    needs: Array | None  # (blocks,): the most gaps in any row of each block
+
+
+class Expected(NamedTuple):
+    """An E step: sums over the non-empty rows, with r = x - mean."""
+
+    loglik: Array
+    total: Array  # (p,): E sum r
+    cross: Array  # (p, p): E sum r r'
+
+
+def incomplete_columns(incomplete: Array | None, p: int) -> Array:
+    """The columns that may hold gaps: all by default, and never none, which keeps shapes non-empty."""
+    if incomplete is None:
+        return jnp.arange(p, dtype=jnp.int32)
+    return jnp.asarray(incomplete if len(incomplete) else [0], dtype=jnp.int32)
+
+
+def as_block(columns: Array, incomplete: Array) -> Block:
+    """`columns` (p, n) with NaN as one block. A NaN outside `incomplete` stays, and spoils the result."""
+    absent = jnp.isnan(columns)
+    empty = absent.all(0)
+    listed = (jnp.arange(columns.shape[0])[:, None] == incomplete).any(1)
+    gaps = absent & listed[:, None] & ~empty
+    return Block(jnp.where(gaps | empty, 0.0, columns), gaps, 1.0 - empty)
+
+
+def _widths(n: int, q: int) -> list[int]:
+    """The tiers' matrix sizes below q. Each costs compile time, so small tables get few."""
+    if q <= 6 or n * q**3 <= 400_000:
+        return []
+    ladder = (4, 6, 8, 12, 20, 32, 48, 72, 110) if n >= 20_000 else (4, 8, 16, 32, 64)
+    return [width for width in ladder if width < q]
+
+
+def block_length(n: int, cells_per_row: int) -> int:
+    """Rows per block: about 1 MB of work space on a CPU and 256 MB elsewhere, in blocks of equal length."""
+    budget = 1 << 17 if jax.default_backend() == "cpu" else 1 << 25
+    count = -(-n // max(32, budget // cells_per_row))
+    return -(-n // count)
+
+
+def split(a: Array, length: int) -> Array:
+    """(..., n) as (blocks, ..., length), padded with zeros."""
+    a = jnp.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, -a.shape[-1] % length)])
+    return jnp.moveaxis(a.reshape(*a.shape[:-1], -1, length), -2, 0)
+
+
+def _slots(gaps: Array, width: int) -> Array:
+    """The first `width` gaps' positions in each row of `gaps` (q, G), as `Block.slots`."""
+    q = gaps.shape[0]
+    index = jnp.arange(q, dtype=jnp.int32)[:, None]
+
+    def following(previous: Array, _: None) -> tuple[Array, Array]:
+        found = jnp.where(gaps & (index > previous), index, q).min(0)
+        return found, found
+
+    slots = lax.scan(following, jnp.full(gaps.shape[1], -1, jnp.int32), length=width)[1]
+    return jnp.where(slots < q, slots, q + jnp.arange(width, dtype=jnp.int32)[:, None])
+
+
+def arrange(columns: Array, incomplete: Array, *, tiered: bool = True) -> Rows:
+    """Lay out `columns` (p, n), which hold NaN only in the columns `incomplete` or in empty rows."""
+    (p, n), q = columns.shape, incomplete.shape[0]
+    widths = _widths(n, q) if tiered else []
+    if not widths:
+        length = block_length(n, q * q + 2 * p)
+        blocks = jax.tree.map(lambda a: split(a, length), as_block(columns, incomplete))
+        return Rows(blocks, incomplete, None, None)
+    length = block_length(n, max(16 * q, 512))
+    if jax.default_backend() == "cpu":
+        length = min(length, max(32, n // 8))
+    counts = jnp.isnan(columns).sum(0, dtype=jnp.int32) % p  # an empty row is stored without gaps
+    keys = jnp.sort(counts.astype(jnp.int64) * n + jnp.arange(n))
+    order = keys % n
+    padded = jnp.pad(order, (0, -n % length), constant_values=n).reshape(-1, length)
+
+    def gather(index: Array) -> Block:
+        block = as_block(columns.T.at[index].get(mode="fill", fill_value=jnp.nan).T, incomplete)
+        return block._replace(slots=_slots(block.gaps[incomplete], widths[-1]))
+
+    place = jnp.zeros(n, int).at[order].set(jnp.arange(n), unique_indices=True)
+    return Rows(lax.map(gather, padded), incomplete, place, split(keys // n, length).max(1))
+
+
+def _fold(rows: Rows, visit: Callable[[Carry, Block, Array], Carry], carry: Carry) -> Carry:
+    """Run ``carry = visit(carry, block, index)`` over the blocks, each with the slots of its tier."""
+    count = rows.blocks.values.shape[0]
+
+    def body(width: int | None) -> Callable[[Array, Carry], Carry]:
+        def run(index: Array, carry: Carry) -> Carry:
+            block = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, 0, False), rows.blocks)
+            return visit(carry, block._replace(slots=block.slots[:width] if width else None), index)
+
+        return run
+
+    if rows.place is None or rows.needs is None:
+        if count == 1:
+            return body(None)(jnp.array(0), carry)
+        return lax.fori_loop(0, count, jax.checkpoint(body(None)), carry)
+    first = jnp.array(0)
+    for width in _widths(rows.place.shape[0], rows.incomplete.shape[0]):
+        last = (rows.needs <= width).sum()
+        carry, first = lax.fori_loop(first, last, body(width), carry), last
+    return lax.fori_loop(first, count, body(None), carry)
+
+
+def expect(rows: Rows, model: Gaussian) -> Expected:
+    """The E step."""
+    p, q = model.mean.shape[0], rows.incomplete.shape[0]
+
+    def visit(sums: tuple[Array, ...], block: Block, _: Array) -> tuple[Array, ...]:
+        given = gaussian.condition(model, block, rows.incomplete)
+        residual = given.residual * block.weight
+        terms = (
+            (given.log_density * block.weight).sum(),
+            residual.sum(1),
+            residual @ residual.T,
+            gaussian.total_cov(given.cov, block.slots, block.weight, q),
+        )
+        return jax.tree.map(jnp.add, sums, terms)
+
+    zeros: tuple[Array, ...] = (jnp.zeros(()), jnp.zeros(p), jnp.zeros((p, p)), jnp.zeros((q, q)))
+    loglik, total, cross, hidden = _fold(rows, visit, zeros)
+    return Expected(loglik, total, cross + gaussian.embed(hidden, rows.incomplete, p))
+
+
+def fill(rows: Rows, model: Gaussian, noise: Array | None = None) -> Array:
+    """Residuals (blocks, p, G) with the gaps filled, and zero in empty rows.
+
+    `noise` (blocks, q, G) gives draws in place of means; see `gaussian.condition`.
+    """
+
+    def visit(filled: Array, block: Block, index: Array) -> Array:
+        part = None if noise is None else lax.dynamic_index_in_dim(noise, index, 0, keepdims=False)
+        residual = gaussian.condition(model, block, rows.incomplete, part).residual * block.weight
+        return lax.dynamic_update_index_in_dim(filled, residual, index, 0)
+
+    return _fold(rows, visit, jnp.zeros_like(rows.blocks.values))
+
+
+def join(rows: Rows, blocks: Array, n: int) -> Array:
+    """Per-row values (blocks, k, G) as (k, n) in the original row order."""
+    joined = jnp.moveaxis(blocks, 0, 1).reshape(blocks.shape[1], -1)
+    return joined[:, :n] if rows.place is None else joined[:, rows.place]

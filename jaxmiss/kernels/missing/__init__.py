@@ -1,0 +1,1 @@
+"""Missingness mechanisms, deletion, weighting, imputation and pooling."""

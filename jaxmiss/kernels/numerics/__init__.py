@@ -1,0 +1,1 @@
+"""Small linear algebra, Gaussian conditioning, the optimiser, random draws and status codes."""

@@ -1,0 +1,1 @@
+"""What users call: encode a frame, run a kernel, label the result."""

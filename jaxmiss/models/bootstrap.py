@@ -1,0 +1,57 @@
+"""The nonparametric bootstrap of any fit: its kernel again, under vmap, on resampled rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmiss.batch.replicates import replicate, stream
+from jaxmiss.errors import InputError, check_integer, check_seed
+from jaxmiss.kernels.numerics.status import usable
+
+MAX_DRAWS = 1_000_000
+MAX_VALUES = 200_000_000
+
+Statistic = Callable[[Any, Any], tuple[Array, Array]]
+
+
+@dataclass(frozen=True)
+class _Refit:
+    statistic: Statistic
+
+    def __call__(self, key: Array, _: None, shared: tuple[Any, Any, Array]) -> tuple[Array, Array]:
+        rows, settings, n = shared
+        place = jnp.arange(jax.tree.leaves(rows)[0].shape[0])
+        index = jnp.where(place < n, (jax.random.uniform(key, place.shape) * n).astype(int), place)
+        values, status = self.statistic(jax.tree.map(lambda a: a[index], rows), settings)
+        return values, usable(status)
+
+
+@dataclass(frozen=True, eq=False)
+class Resampler:
+    """``statistic(rows, settings) -> (values, status)`` with the padded `rows` it was fitted to, `n` of them real.
+
+    The fit's terms are ``values[take]``, except that those with a negative `take` stay at `fixed`.
+    """
+
+    statistic: Statistic
+    rows: Any
+    settings: Any
+    n: int
+    take: np.ndarray
+    fixed: np.ndarray | float = np.nan
+
+    def run(self, count: int, seed: int) -> tuple[np.ndarray, int]:
+        """The refitted estimates (count, terms), and how many refits failed."""
+        check_integer("n", count, 1, MAX_DRAWS)
+        if count * len(self.take) > MAX_VALUES:
+            raise InputError(f"{count:,} draws of {len(self.take):,} terms exceed the limit of {MAX_VALUES:,} values.")
+        size = 8 * sum(a.nbytes for a in jax.tree.leaves(self.rows))
+        shared = jax.tree.map(np.asarray, (self.rows, self.settings, self.n))
+        values, good = replicate(_Refit(self.statistic), shared, count, stream("bootstrap", check_seed(seed)), size)
+        draws = np.where(self.take >= 0, values[:, self.take], self.fixed)
+        return np.where(good[:, None], draws, np.nan), int((~good).sum())

@@ -1,0 +1,193 @@
+"""The result that every model returns."""
+
+import inspect
+import warnings
+from dataclasses import dataclass, field, fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import FitWarning, InputError, check_between
+from jaxmiss.kernels.numerics.links import Link, interval
+from jaxmiss.kernels.numerics.status import Status
+from jaxmiss.models.bootstrap import Resampler
+from jaxmiss.report import fit_plots, text
+
+PACKAGE = str(Path(__file__).parents[1])
+MAX_ITERATIONS = 1_000_000
+
+
+def warn(message: str) -> None:
+    """Issue a `FitWarning` at the user's own line."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FitWarning, stacklevel=level)
+
+
+def status_label(code: Any, notes: list[str] | tuple[str, ...]) -> str:
+    """The name of a kernel's status, after warning with the `notes` if it is not a valid fit."""
+    status = Status(int(code))
+    if status > Status.BOUNDARY:
+        warn(" ".join([f"Status {status.label}.", *notes]))
+    return status.label
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Fit:
+    """Estimates with their uncertainty. Immutable and picklable.
+
+    `status` is ``"ok"``, ``"boundary"`` (valid, with a variance at zero), ``"unreliable"`` (the data are too thin
+    for the method), ``"not_converged"`` or ``"not_identified"``. `notes` says in words what was dropped or changed.
+    """
+
+    title: str
+    terms: tuple[str, ...]
+    status: str
+    notes: tuple[str, ...] = ()
+    nobs: int | None = None
+    llf: float = np.nan
+    _estimates: np.ndarray
+    _covariance: np.ndarray  # (k, k), or the (k,) variances where nothing more is known
+    _df: np.ndarray | float = np.inf
+    _links: np.ndarray | int = Link.IDENTITY
+    _free_parameters: int = 0
+    _columns: dict[str, np.ndarray] = field(default_factory=dict)  # further columns of tidy()
+    _resampler: Resampler | None = None
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            value = getattr(self, item.name)
+            if isinstance(value, np.ndarray):
+                value.setflags(write=False)
+
+    def _series(self, values: Any, name: str) -> pd.Series:
+        return pd.Series(values, index=pd.Index(self.terms, name="term"), name=name, dtype=float, copy=True)
+
+    @property
+    def params(self) -> pd.Series:
+        return self._series(self._estimates, "estimate")
+
+    @property
+    def bse(self) -> pd.Series:
+        variances = self._covariance if self._covariance.ndim == 1 else np.diagonal(self._covariance)
+        return self._series(np.sqrt(np.where(variances >= 0, variances, np.nan)), "std_error")
+
+    @property
+    def tvalues(self) -> pd.Series:
+        """Wald statistics against zero. NaN for a parameter that cannot be zero, such as a variance."""
+        testable = np.isin(np.broadcast_to(self._links, len(self.terms)), [Link.IDENTITY, Link.FISHER_Z])
+        return (self.params / self.bse).where(testable).rename("statistic")
+
+    @property
+    def pvalues(self) -> pd.Series:
+        from scipy.special import stdtr
+
+        return self._series(2 * stdtr(self._df, -np.abs(self.tvalues.to_numpy())), "p_value")
+
+    @property
+    def aic(self) -> float:
+        return -2 * self.llf + 2 * self._free_parameters
+
+    @property
+    def bic(self) -> float:
+        return -2 * self.llf + self._free_parameters * float(np.log(self.nobs or np.nan))
+
+    def cov_params(self) -> pd.DataFrame:
+        """The estimates' covariance matrix. NaN off the diagonal where the method gives only variances."""
+        matrix = self._covariance
+        if matrix.ndim == 1:
+            matrix = np.where(np.eye(len(matrix), dtype=bool), matrix, np.nan)
+        return pd.DataFrame(matrix, index=list(self.terms), columns=list(self.terms), copy=True)
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Intervals of level 1 - `alpha`: on the log scale for positive parameters, the logit for shares."""
+        from scipy.special import stdtrit
+
+        critical = stdtrit(self._df, 1 - check_between("alpha", alpha, 0, 1) / 2)
+        with np.errstate(all="ignore"):
+            low, high = interval(self._estimates, critical * self.bse.to_numpy(), self._links, np)
+        return pd.concat([self._series(low, "conf_low"), self._series(high, "conf_high")], axis=1)
+
+    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
+        """One row per term."""
+        first = [
+            self.params,
+            self.bse,
+            self.tvalues,
+            self._series(self._df, "df"),
+            self.pvalues,
+            self.conf_int(alpha),
+        ]
+        return pd.concat(first + [self._series(values, name) for name, values in self._columns.items()], axis=1)
+
+    def bootstrap(self, n: int = 1000, seed: int = 0) -> pd.DataFrame:
+        """The estimates refitted to `n` resamples of the rows, one per row. A refit that fails gives NaN."""
+        if self._resampler is None:
+            raise InputError(f"This result ({self.title}) holds no rows to resample.")
+        draws, failed = self._resampler.run(n, seed)
+        if failed:
+            warn(f"{failed} of {n} bootstrap refits failed, and their rows are NaN.")
+        return pd.DataFrame(draws, columns=list(self.terms)).rename_axis("replicate")
+
+    def _facts(self) -> dict[str, Any]:
+        """What the summary's heading states."""
+        return {"rows": self.nobs, "log-likelihood": self.llf, "AIC": self.aic, "BIC": self.bic}
+
+    def _heading(self) -> list[str]:
+        facts = {name: value for name, value in self._facts().items() if not pd.isna(value)}
+        shown = [
+            f"{name} {value:.6g}" if isinstance(value, float) else f"{name} {value}" for name, value in facts.items()
+        ]
+        return [self.title, ", ".join([f"status {self.status}", *shown])]
+
+    def _table(self) -> pd.DataFrame:
+        table = self.tidy()
+        return table.drop(columns="df") if np.isinf(table["df"]).all() else table
+
+    def summary(self) -> text.Summary:
+        """The table of estimates with the notes, as text."""
+        return text.Summary(text.as_text(self._heading(), self._table(), self.notes))
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return text.as_html(self._heading(), self._table(), self.notes)
+
+    def _panels(self) -> list[fit_plots.Panel]:
+        return [partial(fit_plots.forest, table=self.tidy())]
+
+    def plot(self) -> Any:
+        """A matplotlib figure of the fit."""
+        return fit_plots.figure(self.title, self._panels())
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class EMFit(Fit):
+    """A fit by EM. `rate` is EM's rate of convergence, which is the largest fraction of missing information."""
+
+    trace: np.ndarray  # the log-likelihood at the start and after each step
+    rate: float
+
+    @property
+    def iterations(self) -> int:
+        return len(self.trace) - 1
+
+    def _facts(self) -> dict[str, Any]:
+        return super()._facts() | {"EM steps": self.iterations, "missing information": round(self.rate, 3)}
+
+    def _trace_panel(self) -> fit_plots.Panel:
+        return partial(fit_plots.trace, values=self.trace)
+
+
+def finite_trace(trace: np.ndarray) -> np.ndarray:
+    """A kernel's trace without its padding."""
+    return trace[np.isfinite(trace)]
+
+
+def not_converged_note(max_iterations: int) -> str:
+    return f"EM had not converged after {max_iterations} steps. Raise max_iterations."

@@ -1,0 +1,42 @@
+"""``jm.little_test``."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmiss.errors import InputError
+from jaxmiss.kernels.missing import little
+from jaxmiss.kernels.numerics.status import Status
+from jaxmiss.models import moments
+from jaxmiss.models.fit import status_label
+from jaxmiss.models.hypothesis import TestResult
+from jaxmiss.models.normal_model import NormalData
+from jaxmiss.tables.frames import Columns, as_frame, numbers, select
+
+MAX_ITERATIONS = 10_000
+
+
+def little_test(data: Any, columns: Columns = None) -> TestResult:
+    """Little's test that the gaps in `columns` (default: all) are completely at random.
+
+    It compares each missingness pattern's means with the EM estimates. A small p-value speaks against MCAR. No
+    test can tell MAR from MNAR.
+    """
+    frame = as_frame(data)
+    names = select(frame.columns, columns)
+    moments.check_width(len(names), moments.MAX_COLUMNS)
+    prepared = NormalData.of(numbers(frame, names), names)
+    prepared.require_columns()
+    em = prepared.fit(0.0, standard_errors=False, max_iterations=MAX_ITERATIONS)
+    if singular := prepared.singular_note(em):
+        raise InputError(f"{singular[0]} The test needs a covariance it can invert; leave one out with `columns`.")
+    result = jax.device_get(little.little_test(prepared.x, prepared.incomplete, (em.mean, em.cov, em.status)))
+    notes, status = list(prepared.notes), Status.OK
+    if em.iterations >= MAX_ITERATIONS:
+        notes, status = [*notes, "EM did not converge: too much is missing."], Status.NOT_CONVERGED
+    if result.df == 0:
+        notes.append("No column is observed in two missingness patterns, so there is nothing to test.")
+    statistic = float(np.where(result.df > 0, result.statistic, 0.0))
+    label = status_label(status, notes)
+    return TestResult("Little's MCAR test", statistic, int(result.df), float(result.pvalue), label, tuple(notes))

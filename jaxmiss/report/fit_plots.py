@@ -1,0 +1,87 @@
+"""The panels of ``Fit.plot()``."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+Panel = Callable[[Any], None]
+INK = "#0072b2"
+MOST_TERMS = 60
+
+
+def literal(text: Any) -> str:
+    """Text that matplotlib will not read as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def figure(title: str, panels: Iterable[Panel], height: float = 4.0) -> Any:
+    """A pyplot figure with the panels side by side."""
+    from matplotlib import pyplot
+
+    panels = list(panels)
+    result, axes = pyplot.subplots(
+        1, len(panels), figsize=(5.2 * len(panels), height), layout="constrained", squeeze=False
+    )
+    for panel, ax in zip(panels, axes[0], strict=True):
+        ax.spines[["top", "right"]].set_visible(False)
+        panel(ax)
+    result.suptitle(literal(title))
+    return result
+
+
+def forest(ax: Any, table: pd.DataFrame, label: str = "Estimate and 95% interval") -> None:
+    """Estimates with their intervals, one per line."""
+    if len(table) > MOST_TERMS:
+        table, label = table.iloc[:MOST_TERMS], f"{label} (first {MOST_TERMS} terms)"
+    place = np.arange(len(table))
+    ax.hlines(place, table["conf_low"], table["conf_high"], color=INK)
+    ax.plot(table["estimate"], place, "o", color=INK)
+    ax.set_yticks(place, [literal(term) for term in table.index])
+    ax.set(xlabel=label, ylim=(len(table) - 0.5, -0.5))
+    ax.grid(axis="x", color="0.9")
+
+
+def trace(ax: Any, values: np.ndarray) -> None:
+    """The log-likelihood at each EM step."""
+    ax.plot(values, ".-", color=INK)
+    ax.set(xlabel="EM step", ylabel="Log-likelihood")
+    ax.ticklabel_format(axis="y", useOffset=False)
+    ax.xaxis.get_major_locator().set_params(integer=True)
+
+
+def correlations(ax: Any, matrix: pd.DataFrame) -> None:
+    """A heat map of a correlation matrix."""
+    image = ax.imshow(matrix, vmin=-1, vmax=1, cmap="RdBu_r")
+    names = [literal(name) for name in matrix.columns]
+    if len(names) <= 30:
+        ax.set_xticks(range(len(names)), names, rotation=45, ha="right")
+        ax.set_yticks(range(len(names)), names)
+    if len(names) <= 8:
+        for (i, j), value in np.ndenumerate(matrix.to_numpy()):
+            ax.text(j, i, f"{value:.2f}", ha="center", va="center", color="white" if abs(value) > 0.6 else "black")
+    ax.figure.colorbar(image, ax=ax, label="Correlation", shrink=0.8)
+
+
+def survival(ax: Any, time: np.ndarray, event: np.ndarray, mean: float) -> None:
+    """The fitted exponential curve against Kaplan and Meier's."""
+    order = np.lexsort((~event, time))
+    steps = np.cumprod(1 - event[order] / np.arange(len(time), 0, -1))
+    grid = np.linspace(0, time.max(), 200)
+    ax.step(np.r_[0, time[order]], np.r_[1, steps], where="post", color="0.3", label="Kaplan-Meier")
+    ax.plot(grid, np.exp(-grid / mean), color=INK, label="Exponential")
+    ax.set(xlabel="Time", ylabel="Share surviving", ylim=(0, 1.02))
+    ax.legend(frameon=False)
+
+
+def densities(ax: Any, values: pd.Series, weights: np.ndarray, means: np.ndarray, sds: np.ndarray) -> None:
+    """One column's histogram under a mixture's components."""
+    values = values.dropna()
+    grid = np.linspace(values.min(), values.max(), 300)[:, None]
+    curves = weights * np.exp(-(((grid - means) / sds) ** 2) / 2) / (sds * np.sqrt(2 * np.pi))
+    ax.hist(values, bins=min(60, max(10, int(2 * np.sqrt(len(values))))), density=True, color="0.85")
+    ax.plot(grid, curves, label=[f"Component {k + 1}" for k in range(len(weights))])
+    ax.plot(grid, curves.sum(1), "k--", linewidth=1, label="Mixture")
+    ax.set(xlabel=literal(values.name), ylabel="Density")
+    ax.legend(frameon=False)

@@ -1,0 +1,140 @@
+"""A study's figures. Each function draws on the matplotlib figure it is given, and returns it."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.report.fit_plots import literal
+from jaxmiss.report.study_view import StudyView, settings_label
+
+COLOURS = [
+    "#000000",
+    "#d55e00",
+    "#e69f00",
+    "#cc79a7",
+    "#8c564b",
+    "#999933",
+    "#999999",
+    "#56b4e9",
+    "#7f3fbf",
+    "#0072b2",
+    "#009e73",
+]
+MARKERS = "osD^v<>PX*h."
+MEASURES = {"bias": "Bias", "rmse": "RMSE", "coverage": "Coverage"}
+ZIP_HEIGHT, ZIP_WIDTH, ZIP_GAP = 100, 121, 10
+COVERS, MISSES, BLANK, INK = (158, 202, 225), (213, 94, 0), (246, 246, 246), (40, 40, 40)
+
+
+def _measure(ax: Any, view: StudyView, rows: pd.DataFrame, measure: str) -> None:
+    """One panel: a line with its band per method, or points with bars where the axis is not numeric."""
+    values = [None] if view.axis is None else list(view.scenarios[view.axis].unique())
+    numeric = view.axis is not None and view.scenarios[view.axis].dtype.kind in "if" and len(values) > 1
+    ax.axhline(view.level if measure == "coverage" else 0, color="0.6", linewidth=0.8, linestyle="--")
+    for method, own in rows.sort_values(view.axis if numeric else [], kind="stable").groupby("method", sort=False):
+        k = view.methods.index(method)
+        colour = COLOURS[k * len(COLOURS) // min(len(view.methods), len(COLOURS)) % len(COLOURS)]
+        y, band = own[measure].to_numpy(), 1.96 * own[f"{measure}_mcse"].to_numpy()
+        if numeric:
+            x = own[view.axis].to_numpy()
+            ax.fill_between(x, y - band, y + band, color=colour, alpha=0.15, linewidth=0)
+        else:
+            place = np.array([values.index(v) for v in own[view.axis]] if view.axis else [0])
+            x = place + 0.8 * ((k + 0.5) / len(view.methods) - 0.5)
+            ax.vlines(x, y - band, y + band, color=colour)
+        style = {"color": colour, "marker": MARKERS[k % len(MARKERS)], "linestyle": "-" if numeric else ""}
+        ax.plot(x, y, markersize=4, linewidth=1.2, label=literal(method), **style)
+    if not numeric:
+        ax.set_xticks(range(len(values)), ["" if value is None else literal(value) for value in values])
+    elif len(values) <= 6:
+        ax.set_xticks(values)
+    ax.locator_params(axis="y", nbins=5)
+    ax.spines[["top", "right"]].set_visible(False)
+
+
+def curves(figure: Any, view: StudyView, term: str, facets: list[dict[str, Any]]) -> Any:
+    """Bias, RMSE and coverage along the axis, with 95% Monte Carlo bands: a column of panels per facet."""
+    measures = [measure for measure in MEASURES if view.rows(term, {})[measure].notna().any()] or ["bias"]
+    width, height = 3.1 + max(4.0, 2.8 * len(facets)), 1.1 + 2.2 * len(measures)
+    figure.set_size_inches(width, height)
+    margins = {
+        "left": 0.9 / width,
+        "right": 1 - 2.2 / width,
+        "bottom": 0.55 / height,
+        "top": 1 - 0.7 / height,
+    }
+    axes = figure.subplots(
+        len(measures),
+        len(facets),
+        sharex=True,
+        sharey="row",
+        squeeze=False,
+        gridspec_kw=margins | {"wspace": 0.1, "hspace": 0.12},
+    )
+    for column, facet in zip(axes.T, facets, strict=True):
+        rows = view.rows(term, facet)
+        for ax, measure in zip(column, measures, strict=True):
+            _measure(ax, view, rows, measure)
+        column[0].set_title(literal(settings_label(facet)), fontsize=10)
+        column[-1].set_xlabel(literal((view.axis or "").replace(".", " ").removeprefix("data ")))
+    for ax, measure in zip(axes[:, 0], measures, strict=True):
+        ax.set_ylabel(MEASURES[measure])
+    lines = {line.get_label(): line for ax in axes[0] for line in ax.lines[1:]}
+    figure.legend(lines.values(), lines.keys(), loc="center right", frameon=False, fontsize=9)
+    figure.suptitle(literal(term))
+    return figure
+
+
+def _zip_panel(rows: pd.DataFrame, reach: float) -> np.ndarray:
+    """Intervals as lines of pixels, around the truth. The furthest from covering are on top."""
+    panel = np.full((ZIP_HEIGHT, ZIP_WIDTH, 3), BLANK, np.uint8)
+    if len(rows):
+        estimate, low, high = (
+            rows[name].to_numpy() - rows["truth"].to_numpy() for name in ("estimate", "conf_low", "conf_high")
+        )
+        with np.errstate(all="ignore"):
+            miss = np.abs(estimate) / np.where(estimate > 0, estimate - low, high - estimate)
+        chosen = np.argsort(-miss)[((np.arange(ZIP_HEIGHT) + 0.5) * len(rows) / ZIP_HEIGHT).astype(int)]
+        x, pixel = np.linspace(-reach, reach, ZIP_WIDTH), reach / ZIP_WIDTH
+        low, high = np.minimum(low[chosen, None], reach), np.maximum(high[chosen, None], -reach)
+        colour = np.where(((low <= 0) & (high >= 0))[..., None], COVERS, MISSES)
+        panel[:] = np.where(((low - pixel <= x) & (x <= high + pixel))[..., None], colour, panel)
+    panel[:, ZIP_WIDTH // 2] = INK
+    return panel
+
+
+def zips(figure: Any, view: StudyView, term: str, intervals: dict[int, pd.DataFrame]) -> Any:
+    """Zip plots: a row per method and a column per scenario, painted as one image since there are so many."""
+    intervals = {index: rows[rows["term"] == term] for index, rows in intervals.items()}
+    pooled = pd.concat(intervals)
+    methods = [method for method in view.methods if (pooled["method"] == method).any()]
+    if not methods:
+        figure.set_size_inches(6, 0.6)
+        figure.text(0.5, 0.5, "No method gave intervals for this term.", ha="center", va="center")
+        return figure
+    ends = pooled[["conf_low", "conf_high"]].sub(pooled["truth"], axis=0).abs().to_numpy(float)
+    reach = float(np.quantile(np.nan_to_num(ends), 0.99)) or 1.0
+    high, wide = ZIP_HEIGHT + ZIP_GAP, ZIP_WIDTH + ZIP_GAP
+    image = np.full((high * len(methods), wide * len(intervals), 3), 255, np.uint8)
+    for j, rows in enumerate(intervals.values()):
+        for i, method in enumerate(methods):
+            panel = image[i * high : i * high + ZIP_HEIGHT, j * wide : j * wide + ZIP_WIDTH]
+            panel[:] = _zip_panel(rows[rows["method"] == method], reach)
+            panel[round((1 - view.level) * ZIP_HEIGHT), np.arange(ZIP_WIDTH) % 6 < 3] = INK
+    cell = min(2.0, 9.6 / len(intervals))
+    top = 0.5 + 0.16 * max(1, view.scenarios.shape[1])
+    width, height = max(7.0, 1.9 + cell * len(intervals)), top + 0.45 + 0.85 * cell * len(methods)
+    figure.set_size_inches(width, height)
+    ax = figure.add_axes((1.8 / width, 0.45 / height, cell * len(intervals) / width, 1 - (top + 0.45) / height))
+    ax.imshow(image, aspect="auto", interpolation="none")
+    settings = view.scenarios.to_dict("index")
+    labels = [literal(settings_label(settings[index], "\n")) for index in intervals]
+    ax.set_xticks(wide * np.arange(len(labels)) + ZIP_WIDTH / 2, labels, fontsize=8)
+    ax.set_yticks(high * np.arange(len(methods)) + ZIP_HEIGHT / 2, [literal(method) for method in methods], fontsize=9)
+    ax.tick_params(length=0, labeltop=True, labelbottom=False)
+    ax.spines[:].set_visible(False)
+    caption = f"Each panel spans the truth ± {reach:.2g}. Orange intervals miss it, and should end at the dashed line."
+    figure.text(0.5, 0.15 / height, caption, ha="center", fontsize=9)
+    figure.suptitle(literal(term), y=1 - 0.1 / height)
+    return figure

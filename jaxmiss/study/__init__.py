@@ -1,0 +1,1 @@
+"""Monte Carlo studies: configs, data models, methods, performance measures and result folders."""

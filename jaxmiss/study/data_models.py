@@ -1,0 +1,168 @@
+"""Where a study's complete data come from: a normal model, a table to resample, or a user's function."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmiss.errors import InputError, check_choice, listing
+from jaxmiss.kernels.numerics import linalg, random
+from jaxmiss.study import schema
+from jaxmiss.study.config import plain
+from jaxmiss.study.schema import parse
+from jaxmiss.study.user_code import Traced, describe, name_of
+from jaxmiss.tables.frames import as_frame, kind, numbers, select
+from jaxmiss.tables.read import read_table
+
+
+class Source(NamedTuple):
+    """A data model with its settings filled in."""
+
+    generate: Callable[[Array, Any], Array]  # (key, parameters) -> (n, p); equal ones share compiled code
+    parameters: Any
+    n: int
+    columns: list[str]
+    moments: tuple[np.ndarray, np.ndarray] | None  # the true mean and covariance, if they are known
+    truth: dict[str, float]  # stated by the user
+    values: dict[str, Any]  # what the random streams depend on
+    resolved: dict[str, Any]  # the section with its defaults, for the record
+    fingerprint: str = ""
+
+
+@dataclass(frozen=True)
+class _Normal:
+    n: int
+
+    def __call__(self, key: Array, parameters: tuple[Array, Array]) -> Array:
+        mean, factor = parameters
+        return (mean[:, None] + linalg.transform(factor, random.normal(key, (len(mean), self.n)))).T
+
+
+@dataclass(frozen=True)
+class _Resample:
+    n: int
+
+    def __call__(self, key: Array, table: Array) -> Array:
+        return table[(jax.random.uniform(key, (self.n,)) * len(table)).astype(int)]
+
+
+def _column_names(given: list[str] | None, p: int) -> list[str]:
+    if p > schema.MAX_COLUMNS:
+        raise InputError(f"The data have {p} columns; a study's limit is {schema.MAX_COLUMNS}.")
+    if given is not None and (len(given) != p or len(set(given)) != p):
+        raise InputError(f"data.columns must hold {p} different names, one for each column, not {given!r}.")
+    return given or [f"x{j + 1}" for j in range(p)]
+
+
+def _covariance(section: schema.NormalData) -> np.ndarray:
+    p, given = len(section.mean), section.correlation
+    if isinstance(section.sd, list) and len(section.sd) != p:
+        raise InputError(f"data.sd has {len(section.sd)} values but data.mean has {p}. Give one, or one per column.")
+    if isinstance(given, list) and (len(given) != p or any(len(row) != p for row in given)):
+        raise InputError(f"data.correlation must be one number or a {p} x {p} matrix, to match data.mean.")
+    correlation = np.array(given) if isinstance(given, list) else np.where(np.eye(p), 1.0, given)
+    if np.abs(correlation - correlation.T).max() > 1e-12 or np.abs(np.diagonal(correlation) - 1).max() > 1e-12:
+        raise InputError("data.correlation must be symmetric, with ones on its diagonal.")
+    if np.linalg.eigvalsh(correlation)[0] < 1e-7:
+        hint = "Weaken it." if isinstance(given, list) else f"Choose one above {-1 / (p - 1):.3g} and below 1."
+        raise InputError(f"No {p} columns can have data.correlation = {given}: it is not positive definite. {hint}")
+    sd = np.broadcast_to(section.sd, p)
+    return correlation * np.outer(sd, sd)
+
+
+def _normal(values: dict[str, Any]) -> Source:
+    section = parse(schema.NormalData, values, "data.")
+    mean, cov = np.array(section.mean), _covariance(section)
+    columns = _column_names(section.columns, len(mean))
+    identity = {"model": "normal", "n": section.n, "mean": mean.tolist(), "cov": cov.tolist()}
+    resolved = section.model_dump() | {"columns": columns}
+    parameters = mean, np.linalg.cholesky(cov)
+    return Source(_Normal(section.n), parameters, section.n, columns, (mean, cov), section.truth, identity, resolved)
+
+
+class Sources:
+    """Builds each scenario's `Source`, reading a table or tracing a function only once per study."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._tables: dict[str, tuple[Array, np.ndarray, list[str], str]] = {}
+        self._functions: dict[str, Traced] = {}
+
+    def build(self, values: dict[str, Any]) -> Source:
+        model = values.get("model", "normal")
+        if callable(model):
+            return self._function(parse(schema.FunctionData, values, "data."))
+        builders: dict[str, Callable[[dict[str, Any]], Source]] = {"normal": _normal, "table": self._table}
+        check_choice("data.model", model, builders)
+        return builders[model](values | {"model": model})
+
+    def _load(self, section: schema.TableData) -> tuple[Array, np.ndarray, list[str], str]:
+        if (section.path is None) == (section.frame is None):
+            raise InputError("A table needs data.path (a CSV file) or, from Python, data.frame, and not both.")
+        if section.path is None:
+            frame = as_frame(section.frame).rename(columns=str).dropna(how="all")
+        else:
+            options = section.model_dump(include={"separator", "decimal", "encoding", "text"})
+            frame = read_table(self._folder / section.path, **options)
+        usable = section.columns or [name for name in frame if kind(frame[name]) == "number"]
+        if not usable:
+            raise InputError(f"The table has no numeric column among {listing(frame.columns)}.")
+        names = select(frame.columns, usable)
+        table = np.ascontiguousarray(numbers(frame, names))
+        columns = _column_names([str(name) for name in names], len(names))
+        if gaps := [name for name, column in zip(names, table.T, strict=True) if np.isnan(column).any()]:
+            raise InputError(
+                f"The table must be complete, since it is the truth, but {listing(gaps)} have gaps. "
+                "Drop those rows, or leave the columns out of data.columns."
+            )
+        if constant := [name for name, column in zip(names, table.T, strict=True) if np.ptp(column) == 0]:
+            raise InputError(f"Columns {listing(constant)} of the table are constant. Leave them out of data.columns.")
+        return jax.device_put(table), table, columns, hashlib.sha256(table.tobytes()).hexdigest()
+
+    def _table(self, values: dict[str, Any]) -> Source:
+        section = parse(schema.TableData, values, "data.")
+        name = repr(section.model_dump(exclude={"n", "frame", "truth"}))
+        if name not in self._tables:
+            self._tables[name] = self._load(section)
+        on_device, table, columns, digest = self._tables[name]
+        n = section.n or len(table)
+        # The table is the population, so its covariance has divisor N.
+        moments = table.mean(0), np.atleast_2d(np.cov(table.T, bias=True))
+        path = section.path and str((self._folder / section.path).resolve())
+        resolved = section.model_dump(exclude={"frame"}) | {"path": path, "n": n, "columns": columns}
+        identity = {"model": "table", "n": n, "table": digest}
+        return Source(_Resample(n), on_device, n, columns, moments, section.truth, identity, resolved)
+
+    def _function(self, section: schema.FunctionData) -> Source:
+        settings, name = section.model_extra or {}, name_of(section.model)
+        # Floats are traced, so that a grid over them compiles once.
+        traced = {key: np.array(value) for key, value in settings.items() if _is_float(value)}
+        fixed = {key: value for key, value in settings.items() if key not in traced}
+        signature = repr((section.n, fixed, {key: value.shape for key, value in traced.items()}))
+        if signature not in self._functions:
+
+            def generate(key: Array, parameters: dict[str, Array]) -> Array:
+                return jnp.asarray(section.model(key, section.n, **parameters, **fixed), float)
+
+            self._functions[signature] = Traced(name, generate, traced)
+        function = self._functions[signature]
+        if len(function.output.shape) != 2 or function.output.shape[0] != section.n:
+            raise InputError(
+                f"The function {name!r} must return an array of shape (n, p), not {function.output.shape}."
+            )
+        columns = _column_names(section.columns, function.output.shape[1])
+        stated = plain(section.truth(**settings) if callable(section.truth) else section.truth)
+        truth = parse(schema.Data, {"model": name, "truth": stated}, "data.").truth
+        identity = {"model": "function", "n": section.n} | describe(settings)
+        resolved = identity | {"function": name, "columns": columns, "truth": truth}
+        return Source(function, traced, section.n, columns, None, truth, identity, resolved, function.fingerprint)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, list) and bool(value) and all(map(_is_float, value)))

@@ -1,0 +1,67 @@
+"""Turning a file's columns of text into numbers. Each column is indexed by line number."""
+
+import re
+
+import pandas as pd
+
+from jaxmiss.errors import InputError
+from jaxmiss.tables.frames import stray_text
+
+MISSING_MARKS = ("", "na", "nan", "n/a", "#n/a", ".")
+_NUMBER = r"[+-]?(?:[0-9]+(?:{0}[0-9]*)?|{0}[0-9]+)(?:[eE][+-]?[0-9]+)?"
+_COULD_BE_THOUSANDS = r"[+-]?[1-9][0-9]{{0,2}}[{0}][0-9]{{3}}"
+_LOOKS_NUMERIC = r"[(+\-$€£¥]?[0-9][0-9.,' \xa0]*[%)]?"
+_IDENTIFIER = r"0[0-9]+|[0-9]{16,18}"  # leading zeros, or more digits than a float keeps
+
+
+def _pattern(mark: str) -> str:
+    return _NUMBER.format(f"[{mark}]")
+
+
+def is_number(cell: str) -> bool:
+    return re.fullmatch(_pattern(".,"), cell) is not None
+
+
+def decimal_mark(cells: pd.DataFrame, separator: str) -> str:
+    """The file's decimal mark. A value such as 1,234 settles nothing; if there is no other, it is refused."""
+    doubtful = None
+    for mark in ".,":
+        for name, column in cells.items():
+            marked = column[column.str.contains(mark, regex=False)]
+            marked = marked[marked.str.fullmatch(_pattern(mark))]
+            unclear = marked.str.fullmatch(_COULD_BE_THOUSANDS.format(mark))
+            # Where fields are not split by semicolons, nobody groups thousands with a point.
+            if not unclear.all() or (len(marked) and mark == "." and separator != ";"):
+                return mark
+            if len(marked):
+                doubtful = f"{marked.iloc[0]!r} in column {name!r}, line {marked.index[0]}"
+    if doubtful:
+        raise InputError(
+            f"The mark in {doubtful}, could be a decimal mark or group thousands. Give `decimal` if it is the "
+            "first, or save the file without thousands separators."
+        )
+    return "."
+
+
+def parse_column(column: pd.Series, mark: str, missing: list[str], as_text: bool) -> pd.Series:
+    """A column as integers, floats or text, with missing marks turned into gaps."""
+    column = column.mask(column.str.lower().isin(MISSING_MARKS) | column.isin(missing))
+    cells = column.dropna()
+    if as_text or (cells.str.fullmatch("[0-9]+").all() and cells.str.fullmatch(_IDENTIFIER).any()):
+        return column
+    cells = cells.str.replace("\N{MINUS SIGN}", "-")
+    numeric = cells.str.fullmatch(_pattern(mark))
+    if numeric.all():
+        values = cells.str.replace(mark, ".").astype("float64[pyarrow]").astype(float).reindex(column.index)
+        values = values.mask(values.isin([float(code.replace(",", ".")) for code in missing if is_number(code)]))
+        whole = values.notna().all() and cells.str.fullmatch("[+-]?[0-9]{1,15}").all()
+        return values.astype(int) if whole else values
+    stray = stray_text(cells.str.replace(mark, ".").where(numeric, "?" + cells))
+    formatted = numeric.any() and (numeric | cells.str.fullmatch(_LOOKS_NUMERIC)).all()
+    if len(stray) or formatted:
+        line = cells.index[~numeric][0]
+        raise InputError(
+            f"Column {column.name!r} holds numbers, but line {line} has {cells[line]!r} (the decimal mark is "
+            f"{mark!r}). Correct the cell, list it in `missing`, or list the column in `text`."
+        )
+    return column

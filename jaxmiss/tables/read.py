@@ -1,0 +1,155 @@
+"""Reading delimited text as people save it."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import InputError, check_choice, listing
+from jaxmiss.tables.cells import MISSING_MARKS, decimal_mark, is_number, parse_column
+from jaxmiss.tables.frames import select
+
+SEPARATORS = (",", ";", "\t", "|")
+MAX_BYTES = 2_000_000_000
+SAMPLE_ROWS = 500
+
+
+class _Layout(NamedTuple):
+    separator: str
+    header: list[str]
+    header_line: int  # the line on which the header ends
+    title_lines: int
+    evidence: int  # how many sampled rows have the header's number of fields
+
+
+def _layout(content: str, separator: str) -> _Layout:
+    """Find the header: the first row that has the usual number of fields and names every column in use."""
+    reader = csv.reader(io.StringIO(content[:10_000_000]), delimiter=separator)
+    filled = (([cell.strip() for cell in row], reader.line_num) for row in reader if "".join(row).strip())
+    rows = list(islice(filled, SAMPLE_ROWS))
+    if not rows:
+        return _Layout(separator, [], 0, 0, 0)
+    width, evidence = max(Counter(len(row) for row, _ in rows).items(), key=lambda item: item[::-1])
+    used = np.any([[bool(cell) for cell in row] for row, _ in rows if len(row) == width], axis=0)
+    # R and pandas leave the column of row labels unnamed.
+    needed = np.flatnonzero(used[1:]) + 1
+    for index, (row, line) in enumerate(rows):
+        if len(row) == width and all(row[j] for j in needed):
+            if any(is_number(cell) for above, _ in rows[:index] for cell in above) and any(map(is_number, row)):
+                break
+            return _Layout(separator, row, line, index, evidence)
+    return _Layout(separator, [], 0, 0, evidence if width > 1 else 0)
+
+
+def _choose_layout(content: str, separator: str | None) -> _Layout:
+    layouts = [_layout(content, choice) for choice in ([separator] if separator else SEPARATORS)]
+
+    def merit(layout: _Layout) -> tuple[bool, bool, int, bool]:
+        # Decimal commas make a file look comma-separated too, but then its first row of numbers is the header.
+        named = bool(layout.header) and not any(map(is_number, layout.header))
+        return (
+            len(layout.header) != 1 and layout.evidence > 1,
+            named,
+            layout.evidence,
+            layout.separator != ",",
+        )
+
+    best = max(layouts, key=merit)
+    names = [name for name in best.header if name]
+    numeric = [name for name in names if is_number(name) or name.casefold() in MISSING_MARKS]
+    if not names or len(numeric) == len(names) or (numeric and best.title_lines):
+        raise InputError(
+            "Found no header: a row above the data that names every column, with as many fields as the data rows."
+        )
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise InputError(f"The header names {listing(repeated)} more than once. Rename one of each.")
+    return best
+
+
+def _cells(content: str, layout: _Layout) -> pd.DataFrame:
+    """The stripped text of each row below the header, indexed by line number."""
+    reader = csv.reader(io.StringIO(content), delimiter=layout.separator, strict=True)
+    rows, lines = [], []
+    for _ in reader:
+        if reader.line_num >= layout.header_line:
+            break
+    for row in reader:
+        if len(row) == len(layout.header):
+            rows.append(row)
+            lines.append(reader.line_num)
+        elif "".join(row).strip():
+            raise InputError(
+                f"Line {reader.line_num} has {len(row)} fields separated by {layout.separator!r}, but the header has "
+                f"{len(layout.header)}. Remove or mend that line, or give `separator`."
+            )
+    cells = pd.DataFrame(rows, index=lines, columns=range(len(layout.header)), dtype="string[pyarrow]")
+    return cells.apply(lambda column: column.str.strip())
+
+
+def _parse(
+    content: str, separator: str | None, decimal: str | None, missing: list[str], text: Iterable[str]
+) -> pd.DataFrame:
+    layout = _choose_layout(content, separator)
+    cells = _cells(content, layout)
+    filled = (cells != "").to_numpy(bool)
+    if not filled.any():
+        raise InputError("There are no rows below the header.")
+    notes = [f"Skipped {layout.title_lines} line(s) above the header."] if layout.title_lines else []
+    if not filled.any(1).all():
+        notes.append(f"Skipped {(~filled.any(1)).sum()} row(s) with nothing but separators.")
+    for j, name in enumerate(layout.header):
+        if not name and j > 0 and filled[:, j].any():
+            raise InputError(f"Column {j + 1} holds values but has no name in the header.")
+    cells = cells.set_axis(layout.header, axis=1).loc[filled.any(1)]
+    labels = cells.iloc[:, 0].to_numpy() if not layout.header[0] and filled[:, 0].any() else None
+    cells = cells.loc[:, [bool(name) for name in layout.header]]
+    as_text = select(cells.columns, text) if text else []
+    mark = decimal or decimal_mark(cells.drop(columns=as_text), layout.separator)
+    frame = pd.DataFrame({name: parse_column(cells[name], mark, missing, name in as_text) for name in cells})
+    frame.index = pd.RangeIndex(len(frame)) if labels is None else pd.Index(labels)
+    frame.attrs["notes"] = notes
+    return frame
+
+
+def read_table(
+    path: str | Path,
+    *,
+    separator: str | None = None,
+    decimal: str | None = None,
+    encoding: str = "utf-8-sig",
+    missing: Iterable[str | float] = (),
+    text: Iterable[str] = (),
+) -> pd.DataFrame:
+    """Read a CSV or TSV file into a pandas frame.
+
+    The separator, the decimal mark and title rows above the header are recognised; where the file is ambiguous,
+    the error names the option that settles it. Empty cells, ``NA``, ``NaN``, ``N/A`` and a lone dot are missing,
+    and `missing` adds other marks, such as -99. Columns of numbers become numeric unless listed in `text`.
+    ``frame.attrs["notes"]`` says what was skipped.
+    """
+    path = Path(path)
+    if decimal is not None:
+        check_choice("decimal mark", decimal, (".", ","))
+    if separator is not None and (not isinstance(separator, str) or len(separator) != 1):
+        raise InputError(f"separator must be one character, not {separator!r}.")
+    marks = [str(mark) for mark in ([missing] if isinstance(missing, str | int | float) else missing)]
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"It is larger than the limit of {MAX_BYTES:,} bytes.")
+        return _parse(path.read_text(encoding), separator, decimal, marks, text)
+    except UnicodeError:
+        raise InputError(
+            f"{path} is not text in the encoding {encoding!r}. Save it as UTF-8 CSV, or give `encoding`, such as "
+            "'cp1252', 'cp932' or 'utf-16'."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (InputError, LookupError, csv.Error) as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
