@@ -24,7 +24,7 @@ def configure_jax() -> None:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     defaults = {
-        "jax_persistent_cache_min_compile_time_secs": 0.05,
+        "jax_persistent_cache_min_compile_time_secs": 0.02,
         "jax_compilation_cache_max_size": CACHE_BYTES,
     }
     for name, value in defaults.items():

@@ -137,10 +137,7 @@ def mixture(
     }
     notes += [advice[Status(int(em.status))]] if em.status else []
     terms = MomentTerms.of(names)
-    within = terms.positions()
-    take = np.concatenate(
-        [np.r_[c, np.where(within < p, k + c * p + within, k + k * p + c * size + within - p)] for c in range(k)]
-    )
+    take = np.concatenate([np.r_[c, k + c * (p + size) + terms.positions()] for c in range(k)])
     weights, means, covs = map(np.asarray, em.components)
     return MixtureFit(
         title=f"Mixture of {k} normal distributions by EM",

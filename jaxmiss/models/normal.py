@@ -123,7 +123,7 @@ def normal(
         status = max(status, Status.BOUNDARY if (prepared.counts > 1).all() else Status.NOT_IDENTIFIED)
     if em.nobs < prepared.n:
         notes.append(
-            f"{prepared.n - em.nobs} of {prepared.n} rows have no observed value, and do not affect the estimates."
+            f"{prepared.n - int(em.nobs)} of {prepared.n} rows have no observed value, and do not affect the estimates."
         )
     labelled = _label(prepared, em, names)
     take = MomentTerms.of(names).positions(prepared.fitted)

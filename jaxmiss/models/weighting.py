@@ -122,7 +122,7 @@ def ipw(data: Any, columns: Columns = None, *, predictors: Columns = None, class
     advice = {
         Status.UNRELIABLE: f"The weights leave only {result.effective:.1f} effective rows.",
         Status.NOT_CONVERGED: "The logistic model did not converge. Use fewer predictors.",
-        Status.NOT_IDENTIFIED: "The predictors mark off rows of which none is complete. Use fewer predictors, or jm.normal.",
+        Status.NOT_IDENTIFIED: "The predictors mark off rows of which none is complete. Use fewer, or jm.normal.",
     }
     notes += [advice[Status(int(result.status))]] if result.status else []
     terms = MomentTerms.of(names)

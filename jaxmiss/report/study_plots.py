@@ -24,7 +24,7 @@ COLOURS = [
 MARKERS = "osD^v<>PX*h."
 MEASURES = {"bias": "Bias", "rmse": "RMSE", "coverage": "Coverage"}
 ZIP_HEIGHT, ZIP_WIDTH, ZIP_GAP = 100, 121, 10
-COVERS, MISSES, BLANK, INK = (158, 202, 225), (213, 94, 0), (246, 246, 246), (40, 40, 40)
+COVERS, MISSES, BLANK = (158, 202, 225), (213, 94, 0), (246, 246, 246)
 
 
 def _measure(ax: Any, view: StudyView, rows: pd.DataFrame, measure: str) -> None:
@@ -82,7 +82,7 @@ def curves(figure: Any, view: StudyView, term: str, facets: list[dict[str, Any]]
         ax.set_ylabel(MEASURES[measure])
     lines = {line.get_label(): line for ax in axes[0] for line in ax.lines[1:]}
     figure.legend(lines.values(), lines.keys(), loc="center right", frameon=False, fontsize=9)
-    figure.suptitle(literal(term))
+    figure.suptitle(literal(view.title(term)))
     return figure
 
 
@@ -100,7 +100,6 @@ def _zip_panel(rows: pd.DataFrame, reach: float) -> np.ndarray:
         low, high = np.minimum(low[chosen, None], reach), np.maximum(high[chosen, None], -reach)
         colour = np.where(((low <= 0) & (high >= 0))[..., None], COVERS, MISSES)
         panel[:] = np.where(((low - pixel <= x) & (x <= high + pixel))[..., None], colour, panel)
-    panel[:, ZIP_WIDTH // 2] = INK
     return panel
 
 
@@ -121,13 +120,16 @@ def zips(figure: Any, view: StudyView, term: str, intervals: dict[int, pd.DataFr
         for i, method in enumerate(methods):
             panel = image[i * high : i * high + ZIP_HEIGHT, j * wide : j * wide + ZIP_WIDTH]
             panel[:] = _zip_panel(rows[rows["method"] == method], reach)
-            panel[round((1 - view.level) * ZIP_HEIGHT), np.arange(ZIP_WIDTH) % 6 < 3] = INK
     cell = min(2.0, 9.6 / len(intervals))
     top = 0.5 + 0.16 * max(1, view.scenarios.shape[1])
     width, height = max(7.0, 1.9 + cell * len(intervals)), top + 0.45 + 0.85 * cell * len(methods)
     figure.set_size_inches(width, height)
     ax = figure.add_axes((1.8 / width, 0.45 / height, cell * len(intervals) / width, 1 - (top + 0.45) / height))
     ax.imshow(image, aspect="auto", interpolation="none")
+    ax.autoscale(False)
+    ax.vlines(wide * np.arange(len(intervals)) + ZIP_WIDTH // 2, 0, len(image) - ZIP_GAP, "0.15", linewidth=0.5)
+    nominal = high * np.arange(len(methods)) + (1 - view.level) * ZIP_HEIGHT - 0.5
+    ax.hlines(nominal, 0, image.shape[1] - ZIP_GAP, "0.15", linewidth=0.5, linestyles="dashed")
     settings = view.scenarios.to_dict("index")
     labels = [literal(settings_label(settings[index], "\n")) for index in intervals]
     ax.set_xticks(wide * np.arange(len(labels)) + ZIP_WIDTH / 2, labels, fontsize=8)
@@ -136,5 +138,5 @@ def zips(figure: Any, view: StudyView, term: str, intervals: dict[int, pd.DataFr
     ax.spines[:].set_visible(False)
     caption = f"Each panel spans the truth ± {reach:.2g}. Orange intervals miss it, and should end at the dashed line."
     figure.text(0.5, 0.15 / height, caption, ha="center", fontsize=9)
-    figure.suptitle(literal(term), y=1 - 0.1 / height)
+    figure.suptitle(literal(view.title(term)), y=1 - 0.1 / height)
     return figure

@@ -48,6 +48,11 @@ class StudyView:
         varies = [key for key in keys if self.scenarios[key].nunique() > 1]
         return max(reversed(keys), key=lambda k: (k in varies, k == "missing.rate", k in numeric), default=None)
 
+    def title(self, term: str) -> str:
+        """A term in words, where its name alone would not say what it is."""
+        design = self.record["designs"][0]
+        return f"Coefficient of {term} for {design['response']}" if term in design["predictors"] else term
+
     def facets(self) -> list[dict[str, Any]]:
         """Each combination of the other keys' values."""
         others = self.scenarios.drop(columns=self.axis or [])
@@ -83,7 +88,9 @@ class StudyView:
                     blocks.append(table.to_string(na_rep="", col_space=14, line_width=120))
         truth = f" (true value {everywhere['truth'].iloc[0]:.4g})" if everywhere["truth"].nunique() == 1 else ""
         interval = f"the {100 * self.level:.4g}% interval"
-        heading = f"{term}{truth}: bias and coverage of {interval}, {self.config['replicates']:,} replicates"
+        heading = (
+            f"{self.title(term)}{truth}: bias and coverage of {interval}, {self.config['replicates']:,} replicates"
+        )
         footer = [f"The typical Monte Carlo error of a bias is {error:.2g}."] if error > 0 else []
         footer += ["[k] counts the replicates that failed, and are left out."] if everywhere["n_failed"].any() else []
         footer += [f"Only the first {MOST_FACETS} of {len(facets)} blocks are shown."] * (len(facets) > MOST_FACETS)

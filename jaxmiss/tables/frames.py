@@ -75,8 +75,9 @@ def kind(column: pd.Series) -> Kind:
     if inferred in ("string", "mixed", "mixed-integer"):
         stray = stray_text(column.astype(str).where(column.notna()))
         if len(stray):
+            row = stray.index[:1].tolist()[0]
             raise InputError(
-                f"Column {column.name!r} is mostly numbers, but row {stray.index[:1].tolist()[0]!r} holds {stray.iloc[0]!r}. "
+                f"Column {column.name!r} is mostly numbers, but row {row!r} holds {stray.iloc[0]!r}. "
                 "Replace such cells by a number or NaN, or make the column categorical."
             )
     if inferred in ("string", "boolean", "categorical"):

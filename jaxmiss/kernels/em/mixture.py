@@ -43,16 +43,23 @@ class MixtureEM(NamedTuple):
 
 
 def pack(components: Components) -> Array:
-    """The weights, then each component's mean, then each component's vech cov."""
+    """The weights, then each component's mean and vech cov in turn."""
     weights, means, covs = components
-    return jnp.concatenate([weights, means.ravel(), jax.vmap(linalg.vech)(covs).ravel()])
+    return jnp.concatenate([weights, jnp.hstack([means, jax.vmap(linalg.vech)(covs)]).ravel()])
 
 
 def _unpack(free: Array, k: int, p: int) -> Components:
     """Undo `pack` for a vector that lacks the first weight."""
-    weights, means, covs = jnp.split(free, [k - 1, k - 1 + k * p])
+    weights, moments = free[: k - 1], free[k - 1 :].reshape(k, -1)
     weights = jnp.concatenate([1 - weights.sum(keepdims=True), weights])
-    return Components(weights, means.reshape(k, p), jax.vmap(lambda v: linalg.unvech(v, p))(covs.reshape(k, -1)))
+    return Components(weights, moments[:, :p], jax.vmap(lambda v: linalg.unvech(v, p))(moments[:, p:]))
+
+
+def _complete_cov(theta: Components, n: Array) -> Array:
+    """The covariance that the estimate of `pack(theta)[1:]` would have if no label or value were missing."""
+    weights = theta.weights[1:]
+    blocks = jax.vmap(gaussian.sampling_cov)(theta.covs, n * theta.weights)
+    return jax.scipy.linalg.block_diag((jnp.diag(weights) - jnp.outer(weights, weights)) / n, *blocks)
 
 
 def _expect(theta: Components, block: Block, incomplete: Array) -> tuple[Array, Array, Conditional]:
@@ -70,7 +77,7 @@ def _step(theta: Components, block: Block, incomplete: Array) -> tuple[Array, Co
     def update(share: Array, given: Conditional) -> tuple[Array, Array]:
         share = share / share.sum()
         shift = given.residual @ share
-        hidden = gaussian.embed(gaussian.total_cov(given.cov, None, share, len(incomplete)), incomplete, p)
+        hidden = gaussian.total_cov(given, share, incomplete)
         cov = (given.residual * share) @ given.residual.T + hidden - jnp.outer(shift, shift)
         return shift, (cov + cov.T) / 2
 
@@ -156,16 +163,17 @@ def mixture_em(
 
     cov_params = rate = None
     if standard_errors:
-        free = pack(theta)[1:]
+        # The EM map's Jacobian is J = I - inv(complete information) (observed information), at a maximum.
+        free, complete = pack(theta)[1:], _complete_cov(theta, block.weight.sum())
 
-        def derivatives(free: Array) -> tuple[Array, Array]:
-            score = jax.grad(lambda v: _expect(_unpack(v, k, p), block, incomplete)[0])(free)
-            return score, pack(step(_unpack(free, k, p))[1])[1:]
+        def derivative(direction: Array) -> Array:
+            return jax.jvp(lambda v: pack(step(_unpack(v, k, p))[1])[1:], (free,), (direction,))[1]
 
-        hessian, em_map = map_in_batches(lambda v: jax.jvp(derivatives, (free,), (v,))[1], jnp.eye(free.size), at_once)
-        inverse, logdet = linalg.inverse(-(hessian + hessian.T) / 2)
-        jacobian = jax.jacfwd(lambda v: pack(restore(_unpack(v, k, p))))(free)
-        cov_params = jnp.where(jnp.isfinite(logdet), jacobian @ inverse @ jacobian.T, jnp.nan)
+        em_map = map_in_batches(derivative, jnp.eye(free.size), at_once).T
+        middle = complete - em_map @ complete
+        inverse, logdet = linalg.inverse((middle + middle.T) / 2)
+        outer = jax.jacfwd(lambda v: pack(restore(_unpack(v, k, p))))(free) @ complete
+        cov_params = jnp.where(jnp.isfinite(logdet), outer @ inverse @ outer.T, jnp.nan)
         rate = linalg.dominant_eigenvalue(em_map)
         status = require(jnp.isfinite(logdet) | (status > 0), Status.NOT_IDENTIFIED, status)
     # A handful of rows that happen to lie close together also make a maximum, but a spurious one.

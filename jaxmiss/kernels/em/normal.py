@@ -50,14 +50,6 @@ def loglik(mean: Array, cov: Array, x: Array) -> Array:
     return rows.expect(layout, model).loglik - seen.sum(0) @ jnp.log(scale)
 
 
-def _pairwise_guess(columns: Array) -> tuple[Array, Array]:
-    """Pairwise correlations, shrunk a little because they need not be positive definite, and pair counts."""
-    seen = (~jnp.isnan(columns)).astype(float)
-    values = jnp.where(jnp.isnan(columns), 0.0, columns)
-    pairs, p = seen @ seen.T, columns.shape[0]
-    return jnp.where(jnp.eye(p, dtype=bool), 1.0, values @ values.T / (pairs + p)), pairs
-
-
 def _information_sums(columns: Array, incomplete: Array, mean: Array, cov: Array) -> Array:
     p, n = columns.shape
     length = max(rows.block_length(n, 2 * p * p), min(n, 256))
@@ -93,11 +85,15 @@ def normal_em(
     n, p = x.shape
     incomplete = rows.incomplete_columns(incomplete, p)
     columns, scaling = standardise(x.T)
-    guess, pairs = _pairwise_guess(columns)
-    nobs = (~jnp.isnan(columns)).any(0).sum()
-    tabulated = patterns.worthwhile(n, p, incomplete.shape[0])
-    table = patterns.tabulate(columns, incomplete) if tabulated else None
-    layout = None if tabulated else rows.arrange(columns, incomplete)
+    table = layout = None
+    if patterns.worthwhile(n, p, incomplete.shape[0]):
+        table = patterns.tabulate(columns, incomplete)
+        nobs, (pairs, products) = table.size.sum(), patterns.pair_sums(table)
+    else:
+        layout = rows.arrange(columns, incomplete)
+        nobs, (pairs, products) = layout.blocks.weight.sum(), rows.pair_sums(layout)
+    # Pairwise correlations start EM close to its limit. They need not be positive definite, hence the shrinking.
+    guess = jnp.where(jnp.eye(p, dtype=bool), 1.0, products / (pairs + p))
 
     def penalty(model: Gaussian) -> Array | float:
         return 0.0 if ridge is None else -(model.logdet + jnp.trace(model.precision)) * ridge / 2

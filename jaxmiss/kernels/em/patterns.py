@@ -53,6 +53,11 @@ def tabulate(columns: Array, incomplete: Array) -> Patterns:
     return Patterns(bits[:, None] & jnp.arange(2**q) == 0, sums[0, 0], sums[0, 1:], sums[1:, 1:])
 
 
+def pair_sums(patterns: Patterns) -> tuple[Array, Array]:
+    """How often each pair of columns is observed together, and the sum of their products there."""
+    return (patterns.observed[:, None] * patterns.observed * patterns.size).sum(-1), patterns.cross.sum(-1)
+
+
 def scores(patterns: Patterns, mean: Array, cov: Array) -> tuple[Array, Scores]:
     """The log-likelihood and each pattern's scores."""
     precision, logdet = linalg.masked_inverse(cov[:, :, None], patterns.observed)

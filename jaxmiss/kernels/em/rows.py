@@ -6,13 +6,13 @@ reverse-mode differentiation.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmiss.kernels.numerics import gaussian
+from jaxmiss.kernels.numerics import gaussian, linalg
 from jaxmiss.kernels.numerics.gaussian import Block, Gaussian
 
 Carry = TypeVar("Carry")
@@ -53,7 +53,7 @@ def _widths(n: int, q: int) -> list[int]:
     """The tiers' matrix sizes below q. Each costs compile time, so small tables get few."""
     if q <= 6 or n * q**3 <= 400_000:
         return []
-    ladder = (4, 6, 8, 12, 20, 32, 48, 72, 110) if n >= 20_000 else (4, 8, 16, 32, 64)
+    ladder = (3, 4, 5, 6, 8, 10, 14, 20, 28, 36, 48, 72, 110) if n >= 20_000 else (4, 8, 16, 32, 64)
     return [width for width in ladder if width < q]
 
 
@@ -91,8 +91,8 @@ def arrange(columns: Array, incomplete: Array, *, tiered: bool = True) -> Rows:
         length = block_length(n, q * q + 2 * p)
         blocks = jax.tree.map(lambda a: split(a, length), as_block(columns, incomplete))
         return Rows(blocks, incomplete, None, None)
-    length = block_length(n, max(16 * q, 512))
-    if jax.default_backend() == "cpu":
+    length = block_length(n, 12 * q)
+    if jax.default_backend() == "cpu":  # a block is as wide as its widest row, so there must be several
         length = min(length, max(32, n // 8))
     counts = jnp.isnan(columns).sum(0, dtype=jnp.int32) % p  # an empty row is stored without gaps
     keys = jnp.sort(counts.astype(jnp.int64) * n + jnp.arange(n))
@@ -107,46 +107,54 @@ def arrange(columns: Array, incomplete: Array, *, tiered: bool = True) -> Rows:
     return Rows(lax.map(gather, padded), incomplete, place, split(keys // n, length).max(1))
 
 
-def _fold(rows: Rows, visit: Callable[[Carry, Block, Array], Carry], carry: Carry) -> Carry:
-    """Run ``carry = visit(carry, block, index)`` over the blocks, each with the slots of its tier."""
-    count = rows.blocks.values.shape[0]
+def _tiers(rows: Rows) -> list[tuple[Array | int, Array | int, int | None]]:
+    """The first block, the end and the slots' width of each tier. The last works on all q columns."""
+    widths = [] if rows.place is None else _widths(rows.place.shape[0], rows.incomplete.shape[0])
+    ends = [] if rows.needs is None else [(rows.needs <= width).sum() for width in widths]
+    return list(zip([0, *ends], [*ends, rows.blocks.values.shape[0]], [*widths, None], strict=True))
 
-    def body(width: int | None) -> Callable[[Array, Carry], Carry]:
-        def run(index: Array, carry: Carry) -> Carry:
-            block = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, 0, False), rows.blocks)
-            return visit(carry, block._replace(slots=block.slots[:width] if width else None), index)
 
-        return run
+def _fold(
+    rows: Rows, tier: tuple[Any, Any, int | None], visit: Callable[[Carry, Block, Array], Carry], carry: Carry
+) -> Carry:
+    """Run ``carry = visit(carry, block, index)`` over one tier's blocks."""
+    first, end, width = tier
 
-    if rows.place is None or rows.needs is None:
-        if count == 1:
-            return body(None)(jnp.array(0), carry)
-        return lax.fori_loop(0, count, jax.checkpoint(body(None)), carry)
-    first = jnp.array(0)
-    for width in _widths(rows.place.shape[0], rows.incomplete.shape[0]):
-        last = (rows.needs <= width).sum()
-        carry, first = lax.fori_loop(first, last, body(width), carry), last
-    return lax.fori_loop(first, count, body(None), carry)
+    def run(index: Array, carry: Carry) -> Carry:
+        block = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, 0, False), rows.blocks)
+        block = block._replace(slots=block.slots[:width] if width else None)
+        return visit(carry, linalg.materialise(block), index)
+
+    if rows.place is not None:
+        return lax.fori_loop(first, end, run, carry)
+    return run(jnp.array(0), carry) if end == 1 else lax.fori_loop(0, end, jax.checkpoint(run), carry)
+
+
+def pair_sums(rows: Rows) -> tuple[Array, Array]:
+    """How often each pair of columns is observed together, and the sum of their products there."""
+
+    def add(sums: Array, block: Block) -> tuple[Array, None]:
+        both = jnp.stack([~block.gaps * block.weight, block.values])
+        return sums + both @ both.mT, None
+
+    p = rows.blocks.values.shape[1]
+    counts, products = lax.scan(add, jnp.zeros((2, p, p)), rows.blocks)[0]
+    return counts, products
 
 
 def expect(rows: Rows, model: Gaussian) -> Expected:
     """The E step."""
-    p, q = model.mean.shape[0], rows.incomplete.shape[0]
+    p = model.mean.shape[0]
 
-    def visit(sums: tuple[Array, ...], block: Block, _: Array) -> tuple[Array, ...]:
+    def visit(sums: Expected, block: Block, _: Array) -> Expected:
         given = gaussian.condition(model, block, rows.incomplete)
         residual = given.residual * block.weight
-        terms = (
-            (given.log_density * block.weight).sum(),
-            residual.sum(1),
-            residual @ residual.T,
-            gaussian.total_cov(given.cov, block.slots, block.weight, q),
-        )
-        return jax.tree.map(jnp.add, sums, terms)
+        cross = residual @ residual.T + gaussian.total_cov(given, block.weight, rows.incomplete)
+        return jax.tree.map(jnp.add, sums, Expected((given.log_density * block.weight).sum(), residual.sum(1), cross))
 
-    zeros: tuple[Array, ...] = (jnp.zeros(()), jnp.zeros(p), jnp.zeros((p, p)), jnp.zeros((q, q)))
-    loglik, total, cross, hidden = _fold(rows, visit, zeros)
-    return Expected(loglik, total, cross + gaussian.embed(hidden, rows.incomplete, p))
+    # Tiers that do not wait for each other run on different cores.
+    zeros = Expected(jnp.zeros(()), jnp.zeros(p), jnp.zeros((p, p)))
+    return jax.tree.map(lambda *parts: sum(parts), *(_fold(rows, tier, visit, zeros) for tier in _tiers(rows)))
 
 
 def fill(rows: Rows, model: Gaussian, noise: Array | None = None) -> Array:
@@ -160,7 +168,10 @@ def fill(rows: Rows, model: Gaussian, noise: Array | None = None) -> Array:
         residual = gaussian.condition(model, block, rows.incomplete, part).residual * block.weight
         return lax.dynamic_update_index_in_dim(filled, residual, index, 0)
 
-    return _fold(rows, visit, jnp.zeros_like(rows.blocks.values))
+    filled = jnp.zeros_like(rows.blocks.values)
+    for tier in _tiers(rows):
+        filled = _fold(rows, tier, visit, filled)
+    return filled
 
 
 def join(rows: Rows, blocks: Array, n: int) -> Array:

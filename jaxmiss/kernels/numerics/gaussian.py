@@ -10,6 +10,7 @@ Only a matrix as large as the row's number of gaps is inverted. Rows lie along t
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -42,6 +43,7 @@ class Conditional(NamedTuple):
     residual: Array  # (p, G): x - mean, the gaps holding their conditional means (or draws)
     log_density: Array  # (G,), of the observed values
     cov: Array  # (w, w, G), of the gaps in the order of `slots`, or of all q columns without slots
+    cells: Array | None  # (w, w, G): where `cov` lies in the flattened, padded matrix of all q columns
 
 
 def condition(model: Gaussian, block: Block, incomplete: Array, noise: Array | None = None) -> Conditional:
@@ -57,11 +59,13 @@ def condition(model: Gaussian, block: Block, incomplete: Array, noise: Array | N
     precision = model.precision[incomplete][:, incomplete]
     if block.slots is None:
         cov, logdet = linalg.masked_inverse(precision[:, :, None], block.gaps[incomplete])
-        pull = pull[incomplete]
+        pull, cells = pull[incomplete], None
     else:
         real, slots = block.slots < q, jnp.minimum(block.slots, q - 1)
+        # An identity block after the q x q precision serves the spare slots.
+        cells = linalg.materialise(block.slots[:, None] * (q + len(slots)) + block.slots[None])
         padded = jnp.eye(q + slots.shape[0]).at[:q, :q].set(precision).reshape(-1)
-        gathered = padded.at[_cells(block.slots, q)].get(**_IN_BOUNDS)
+        gathered = padded.at[cells].get(**_IN_BOUNDS)
         cov, logdet = linalg.materialise(linalg.inverse(linalg.materialise(gathered)))
         columns = incomplete[slots]
         pull = real * jnp.take_along_axis(pull, columns, 0, **_IN_BOUNDS)
@@ -76,28 +80,21 @@ def condition(model: Gaussian, block: Block, incomplete: Array, noise: Array | N
     else:
         residual = residual.at[columns, jnp.arange(residual.shape[1])].add(linalg.materialise(-shift), **_IN_BOUNDS)
     observed = p - block.gaps.sum(0, dtype=jnp.int32)
-    return Conditional(residual, -(quadratic + logdet + model.logdet + observed * LOG_2PI) / 2, cov)
+    return Conditional(residual, -(quadratic + logdet + model.logdet + observed * LOG_2PI) / 2, cov, cells)
 
 
-def _cells(slots: Array, q: int) -> Array:
-    """Flat positions (w, w, G) in a q x q matrix that an identity block extends to serve the padding."""
-    return linalg.materialise(slots[:, None] * (q + slots.shape[0]) + slots[None])
+def total_cov(given: Conditional, weight: Array, incomplete: Array) -> Array:
+    """The weighted sum (p, p) over rows of the gaps' conditional covariance."""
+    p, q = given.residual.shape[0], incomplete.shape[0]
+    if given.cells is None:
+        total = (given.cov * weight).sum(-1)
+    else:
+        size, weighted = q + given.cells.shape[0], linalg.materialise(given.cov * weight)
+        total = jnp.zeros(size * size).at[given.cells].add(weighted, **_IN_BOUNDS).reshape(size, size)[:q, :q]
+    return jnp.zeros((p, p)).at[incomplete[:, None], incomplete].set(total)
 
 
-def total_cov(cov: Array, slots: Array | None, weight: Array, q: int) -> Array:
-    """The weighted sum (q, q) over rows of `Conditional.cov`."""
-    if slots is None:
-        return (cov * weight).sum(-1)
-    size = q + slots.shape[0]
-    total = jnp.zeros(size * size).at[_cells(slots, q)].add(linalg.materialise(cov * weight), **_IN_BOUNDS)
-    return total.reshape(size, size)[:q, :q]
-
-
-def embed(cov: Array, incomplete: Array, p: int) -> Array:
-    """A (q, q) matrix on the incomplete columns as a (p, p) one."""
-    return jnp.zeros((p, p)).at[incomplete[:, None], incomplete].set(cov)
-
-
+@jax.jit
 def sampling_cov(cov: Array, n: Array | float) -> Array:
     """The covariance of (mean, vech cov) estimated from n complete normal rows."""
     a, b = linalg.vech_indices(cov.shape[0])

@@ -1,0 +1,47 @@
+"""The first answer: a whole process that reads a small CSV file, fits one model and prints it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.timing import median_time, timed
+
+DATA = Path(__file__).parents[2] / "tests" / "data" / "airquality.csv"
+PEER = f"""
+import pandas, statsmodels.formula.api as smf
+print(smf.ols("Ozone ~ Wind + Temp", pandas.read_csv({str(DATA)!r})).fit().summary())
+"""
+MODELS = {
+    "normal": "jm.normal(data)",
+    "little_test": "jm.little_test(data)",
+    "listwise": "jm.listwise(data)",
+    "pairwise": "jm.pairwise(data)",
+    "ipw": "jm.ipw(data)",
+    "impute": "jm.impute(data, 'hot_deck')",
+    "multiple_impute": "jm.multiple_impute(data).fit(jm.listwise)",
+    "censored_exponential": "jm.censored_exponential(data.assign(event=data.Month < 9), 'Temp')",
+    "mixture": "jm.mixture(data, 2, ['Ozone', 'Temp'])",
+    "maximize": "jm.maximize(lambda p: jm.likelihood.normal(*p, data[['Ozone', 'Wind']].to_numpy()), "
+    "(numpy.ones(2), numpy.eye(2)), constraints=(None, 'covariance'))",
+}
+
+
+def _process(script, cache):
+    environment = os.environ | {"XDG_CACHE_HOME": str(cache)}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, capture_output=True)
+
+
+def first(folder, peers):
+    peer = median_time(lambda _: _process(PEER, folder), range(7))[0] if peers else None
+    results = []
+    for name, call in MODELS.items():
+        script = f"import numpy, jaxmiss as jm\ndata = jm.read_table({str(DATA)!r})\nprint({call})"
+        cold, _ = timed(_process, script, folder / name)
+        warm, _ = median_time(lambda cache, script=script: _process(script, cache), [folder / name] * 3)
+        results.append({"row": f"{name}, cache empty", "ours": cold, "peer": peer, "target": 1 / 5})
+        results.append({"row": f"{name}, cache filled", "ours": warm, "peer": peer, "target": 1 / 2})
+    return results
+
+
+ROWS = {"first": first}

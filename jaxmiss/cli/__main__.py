@@ -1,0 +1,5 @@
+"""``python -m jaxmiss.cli``."""
+
+from jaxmiss.cli.main import app
+
+app(prog_name="jaxmiss")
