@@ -10,7 +10,8 @@ from jaxmiss.tables.frames import stray_text
 MISSING_MARKS = ("", "na", "nan", "n/a", "#n/a", ".")
 _NUMBER = r"[+-]?(?:[0-9]+(?:{0}[0-9]*)?|{0}[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _COULD_BE_THOUSANDS = r"[+-]?[1-9][0-9]{{0,2}}[{0}][0-9]{{3}}"
-_LOOKS_NUMERIC = r"[(+\-$€£¥]?[0-9][0-9.,' \xa0]*[%)]?"
+# A number dressed for display: currency, grouped thousands, either decimal mark, per cent.
+_FORMATTED = "[(+$€£¥-]* ?(?:[0-9]+|[0-9]{1,3}(?:[.,' \xa0\u202f][0-9]{3})+)(?:[.,][0-9]+)? ?[%€)]?"
 _IDENTIFIER = r"0[0-9]+|[0-9]{16,18}"  # leading zeros, or more digits than a float keeps
 
 
@@ -57,8 +58,7 @@ def parse_column(column: pd.Series, mark: str, missing: list[str], as_text: bool
         whole = values.notna().all() and cells.str.fullmatch("[+-]?[0-9]{1,15}").all()
         return values.astype(int) if whole else values
     stray = stray_text(cells.str.replace(mark, ".").where(numeric, "?" + cells))
-    formatted = numeric.any() and (numeric | cells.str.fullmatch(_LOOKS_NUMERIC)).all()
-    if len(stray) or formatted:
+    if len(stray) or (numeric | cells.str.fullmatch(_FORMATTED)).mean() > 0.5:
         line = cells.index[~numeric][0]
         raise InputError(
             f"Column {column.name!r} holds numbers, but line {line} has {cells[line]!r} (the decimal mark is "

@@ -1,0 +1,68 @@
+import signal
+import subprocess
+import sys
+import time
+
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+import jaxmiss as jm
+from jaxmiss.cli.main import app
+
+STUDY = """
+replicates = 20000
+chunk_size = 256
+methods = ["mean"]
+data = {n = 200, mean = [0, 1]}
+missing = {rate = 0.3}
+"""
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "small.toml").write_text(STUDY)
+    return "small.toml"
+
+
+def test_run_then_show(config, tmp_path):
+    ran = CliRunner().invoke(app, ["run", config, "--replicates", "100"])
+    assert ran.exit_code == 0
+    assert "100/100" in ran.stderr
+    assert "mean[x1] (true value 0)" in ran.stdout
+    assert (tmp_path / "results" / "small" / "report.html").exists()
+    assert "var[x2] (true value 1)" in CliRunner().invoke(app, ["show", "results/small", "--term", "var[x2]"]).stdout
+
+
+@pytest.mark.parametrize(
+    "arguments", [["run", "absent.toml"], ["show", "."], ["run", "small.toml", "--out", "small.toml"]]
+)
+def test_errors_are_one_plain_message(config, arguments):
+    result = CliRunner().invoke(app, arguments)
+    assert (result.exit_code, result.stderr[:7], result.stderr.count("\n")) == (1, "Error: ", 1)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+def test_after_ctrl_c_and_a_kill_the_same_command_gives_the_same_results(config, tmp_path):
+    command = [sys.executable, "-m", "jaxmiss.cli", "run", config, "--no-report", "--replicates", "60000"]
+    folder = tmp_path / "results" / "small"
+    # Tests started in a shell's background ignore Ctrl-C, and a child would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for stop, code in [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)]:
+        done, deadline = len(list(folder.glob("estimates/s*"))), time.monotonic() + 120
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            while len(list(folder.glob("estimates/s*"))) == done and time.monotonic() < deadline:
+                time.sleep(0.002)
+            process.send_signal(stop)
+            assert "Traceback" not in process.communicate(timeout=60)[1]
+        assert process.returncode == code
+        assert not jm.open_study(folder).complete
+    subprocess.run(command, check=True, capture_output=True)
+    expected = jm.run_study(config, replicates=60_000).summary
+    pd.testing.assert_frame_equal(jm.open_study(folder).summary, expected, check_exact=True)
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, jaxmiss.cli.main; print({'pandas', 'matplotlib', 'pyarrow', 'optax'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"

@@ -1,0 +1,40 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+# Test processes share compiled code with each other, and leave the user's cache alone.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(HERE.parent / ".pytest_cache" / "jax"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(1 << 30))
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["MPLBACKEND"] = "agg"
+
+import pandas as pd  # noqa: E402
+import pytest  # noqa: E402
+
+import jaxmiss  # noqa: E402, F401  (turns on float64)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """R's frozen answers; see reference/make_reference.R."""
+    return json.loads((HERE / "reference" / "normal.json").read_text())
+
+
+@pytest.fixture
+def air():
+    return pd.read_csv(HERE / "data" / "airquality.csv").iloc[:, :4]
+
+
+@pytest.fixture
+def faithful():
+    return pd.read_csv(HERE / "data" / "faithful.csv")
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")

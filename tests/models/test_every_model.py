@@ -1,0 +1,109 @@
+"""One suite of invariances and of the common interface, run over every model."""
+
+import dataclasses
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxmiss as jm
+
+COLUMNS = ["Ozone", "Solar.R", "Wind", "Temp"]
+MODELS = {
+    "normal": lambda d: jm.normal(d, COLUMNS),
+    "listwise": lambda d: jm.listwise(d, COLUMNS),
+    "pairwise": lambda d: jm.pairwise(d, COLUMNS),
+    "ipw": lambda d: jm.ipw(d, COLUMNS, predictors=["Wind", "season"]),
+    "weighting_class": lambda d: jm.ipw(d, COLUMNS, classes="season"),
+    "mixture": lambda d: jm.mixture(d, 2, ["Ozone", "Temp"]),
+    "censored": lambda d: jm.censored_exponential(d, "Ozone", "hot"),
+}
+SAME_DATA = {
+    "shuffled": lambda d: d.sample(frac=1, random_state=0),
+    "columns reordered": lambda d: d.iloc[:, ::-1],
+    "levels renamed": lambda d: d.assign(season="level " + d["season"]),
+    "unused level": lambda d: d.assign(season=pd.Categorical(d["season"], ["unused", "a", "b", "c"])),
+    "duplicated index": lambda d: d.set_axis(["row"] * len(d)),
+    "nullable": lambda d: d.convert_dtypes(),
+    "objects": lambda d: d.astype(object).where(d.notna(), None),
+    "empty rows": lambda d: d.reindex(range(-5, len(d) + 5)),
+    "polars": pl.from_pandas,
+    "arrow": pa.Table.from_pandas,
+}
+
+
+@pytest.fixture
+def data(air):
+    return air.assign(season=np.repeat(["a", "b", "c"], 51), hot=(air["Temp"] > 75).astype(int))
+
+
+@pytest.fixture(params=MODELS)
+def model(request):
+    return MODELS[request.param]
+
+
+@pytest.mark.parametrize("change", SAME_DATA)
+def test_the_same_data_give_the_same_answer(model, data, change):
+    before, expected = data.copy(), model(data).tidy()
+    pd.testing.assert_frame_equal(model(SAME_DATA[change](data)).tidy(), expected, rtol=1e-5)
+    pd.testing.assert_frame_equal(data, before)
+
+
+@pytest.mark.parametrize("unit", [1e-8, 1e11])
+def test_units_scale_the_answer(model, data, unit):
+    plain, scaled = model(data), model(data.assign(Ozone=data["Ozone"] * unit))
+    power = np.array([term.count("Ozone") * (1 + term.startswith("var")) + (term == "mean") for term in plain.terms])
+    assert_allclose(scaled.params / unit**power, plain.params, rtol=1e-6)
+    assert_allclose(scaled.bse / unit**power, plain.bse, rtol=1e-6)
+
+
+def test_a_shift_moves_only_the_mean(model, data):
+    plain, shifted = model(data), model(data.assign(Temp=data["Temp"] + 1e6))
+    moved = np.array([term.startswith("mean") and "Temp" in term for term in plain.terms])
+    assert_allclose(shifted.params - 1e6 * moved, plain.params, rtol=1e-6)
+    assert_allclose(shifted.bse, plain.bse, rtol=1e-6)
+
+
+def test_infinite_values_are_refused_by_name(model, data):
+    data.loc[3, "Ozone"] = np.inf
+    with pytest.raises(jm.InputError, match="'Ozone' is infinite in row 3"):
+        model(data)
+
+
+def test_the_common_interface(model, data):
+    fit = model(data)
+    table = fit.tidy()
+    assert list(table)[:7] == ["estimate", "std_error", "statistic", "df", "p_value", "conf_low", "conf_high"]
+    assert (table["conf_low"] < table["estimate"]).all()
+    assert (fit.conf_int(0.01)["conf_high"] > table["conf_high"]).all()
+    assert_allclose(np.diagonal(fit.cov_params()), fit.bse**2)
+    assert all(note in fit.summary() for note in fit.notes)
+    assert "<table" in fit._repr_html_()
+    fit.plot().canvas.draw()
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        fit.status = "changed"
+    params = fit.params
+    params.iloc[0] = 0
+    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(fit)).tidy(), table)
+
+
+def test_bootstrap_agrees_with_the_standard_error_of_a_mean(model, data, faithful):
+    fit = pickle.loads(pickle.dumps(model(data)))
+    if fit.terms == ("mean",):  # the model's error holds only if the lifetimes are exponential
+        fit = jm.censored_exponential({"time": np.random.default_rng(0).exponential(size=200), "event": [1] * 200})
+    if "weight1" in fit.terms:
+        fit = jm.mixture(faithful.iloc[:250])
+    draws, term = fit.bootstrap(400, seed=1), next(term for term in fit.terms if term.startswith("mean"))
+    assert draws[term].std() == pytest.approx(fit.bse[term], rel=0.2)
+    assert (np.abs(draws.mean() - fit.params) < draws.std()).all()
+    pd.testing.assert_frame_equal(fit.bootstrap(70, seed=1), draws.iloc[:70], check_exact=True)
+
+
+def test_names_stay_text(air):
+    fit = jm.listwise(air.set_axis(["<b>", "$x^", "$", "=1+1"], axis=1))
+    assert "<b>" not in fit._repr_html_()
+    fit.plot().canvas.draw()

@@ -1,0 +1,85 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxmiss as jm
+
+CLEAN = "id,dose,weight,arm\n007,1,70.5,None\n008,2,NA,drug\n009,3,1.25,drug\n"
+EXPECTED = {"id": ["007", "008", "009"], "dose": [1, 2, 3], "weight": [70.5, -1, 1.25], "arm": ["None", "drug", "drug"]}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content, **options):
+        path = tmp_path / "table.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return jm.read_table(path, **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("\n", "\n\n,,,\n"),
+        CLEAN.replace("NA", "."),
+        CLEAN.replace("NA", ""),
+        "\ufeff" + CLEAN,
+        "Trial export\n\n" + CLEAN,
+        "Trial export,,,\nMade,2027,,\n,,,\n" + CLEAN,
+        "sep=;\n" + CLEAN.replace(",", ";"),
+    ],
+)
+def test_ways_of_saving_give_the_clean_result(read, content):
+    frame = read(content)
+    assert frame.fillna({"weight": -1}).to_dict("list") == EXPECTED
+    assert frame.index.tolist() == [0, 1, 2]
+
+
+def test_options(read):
+    assert read("a;b\n1,234;-99\n2,345;1\n", decimal=",", missing=[-99]).fillna(0).to_numpy().tolist() == [
+        [1.234, 0],
+        [2.345, 1],
+    ]
+    assert read("a,b\n1,<0.5\n2,3\n3,4\n", text=["b"])["b"].tolist() == ["<0.5", "3", "4"]
+    assert list(read("体重,年齢\n1,2\n".encode("cp932"), encoding="cp932")) == ["体重", "年齢"]
+    assert read('"","a"\n"x",1\n"y",2\n')["a"].to_dict() == {"x": 1, "y": 2}
+    assert read("a\n1,5\n2,5\n", separator=";")["a"].tolist() == [1.5, 2.5]
+
+
+def test_numbers_survive_a_round_trip(read):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 2)) * [1e-9, 1e12], columns=["a", "b"])
+    pd.testing.assert_frame_equal(read(frame.to_csv(index=False)), frame, check_exact=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no header"),
+        ("1,2\n3,4\n", "no header"),
+        ("a,b\n", "no rows"),
+        ("a,a\n1,2\n", "more than once"),
+        ("a,b\n1,2\n3\n4,5\n", "Line 3 has 1 fields"),
+        ("a,b\n1,2\n3,n.d.\n4,5\n", "line 3 has 'n.d.'"),
+        ("a;b\n1,234;1\n2,345;2\n", "thousands"),
+        ("a;b\n1.5;1,5\n2.5;2,5\n", "decimal mark is"),
+        ("a,,c\n1,2,3\n4,5,6\n", "no header"),
+        ('a,b\n1,"2\n3,4\n', "Cannot read"),
+        ("é,b\n1,2\n".encode("cp1252"), "encoding"),
+    ],
+)
+def test_what_is_unclear_is_named(read, content, message):
+    with pytest.raises(jm.InputError, match=message):
+        read(content)
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(jm.InputError, match="No such file"):
+        jm.read_table(tmp_path / "absent.csv")
