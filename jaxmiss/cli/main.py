@@ -1,5 +1,7 @@
 """The ``jaxmiss`` command. Each subcommand imports what it needs, so that ``--help`` is quick."""
 
+import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
@@ -48,7 +50,8 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack the script of a column's name
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @app.command()

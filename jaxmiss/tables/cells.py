@@ -58,7 +58,8 @@ def parse_column(column: pd.Series, mark: str, missing: list[str], as_text: bool
         whole = values.notna().all() and cells.str.fullmatch("[+-]?[0-9]{1,15}").all()
         return values.astype(int) if whole else values
     stray = stray_text(cells.str.replace(mark, ".").where(numeric, "?" + cells))
-    if len(stray) or (numeric | cells.str.fullmatch(_FORMATTED)).mean() > 0.5:
+    measured = cells.nunique() > 10 and cells.str.fullmatch(_pattern(".,") + " [^0-9 ]{1,6}").all()  # 39.1 mm
+    if len(stray) or measured or (numeric | cells.str.fullmatch(_FORMATTED)).mean() > 0.5:
         line = cells.index[~numeric][0]
         raise InputError(
             f"Column {column.name!r} holds numbers, but line {line} has {cells[line]!r} (the decimal mark is "

@@ -16,6 +16,7 @@ from jaxmiss.tables.cells import MISSING_MARKS, decimal_mark, is_number, parse_c
 from jaxmiss.tables.frames import select
 
 SEPARATORS = (",", ";", "\t", "|")
+TOTAL_LABELS = ("total", "totals", "grand total", "sum", "mean", "average", "合計", "合计", "总计")
 MAX_BYTES = 2_000_000_000
 SAMPLE_ROWS = 500
 
@@ -93,6 +94,16 @@ def _cells(content: str, layout: _Layout) -> pd.DataFrame:
     return cells.apply(lambda column: column.str.strip())
 
 
+def _refuse_total(frame: pd.DataFrame) -> None:
+    """A spreadsheet's closing row of totals would pass for one more, very large, observation."""
+    numbers, words = frame.select_dtypes("number").dropna(axis=1, how="all"), frame.select_dtypes(exclude="number")
+    last = numbers.iloc[-1].dropna()
+    adds_up = len(frame) > 5 and len(last) > 1 and last.max() > 1 and np.allclose(last, numbers[last.index][:-1].sum())
+    labels = [column.str.lower().str.rstrip(":").isin(TOTAL_LABELS) for _, column in words.items()]
+    if adds_up or any(label.iloc[-1] and label.sum() == 1 for label in labels):
+        raise InputError(f"Line {frame.index[-1]} looks like a row of totals, not an observation. Remove it.")
+
+
 def _parse(
     content: str, separator: str | None, decimal: str | None, missing: list[str], text: Iterable[str]
 ) -> pd.DataFrame:
@@ -113,6 +124,7 @@ def _parse(
     as_text = select(cells.columns, text) if text else []
     mark = decimal or decimal_mark(cells.drop(columns=as_text), layout.separator)
     frame = pd.DataFrame({name: parse_column(cells[name], mark, missing, name in as_text) for name in cells})
+    _refuse_total(frame)
     frame.index = pd.RangeIndex(len(frame)) if labels is None else pd.Index(labels)
     frame.attrs["notes"] = notes
     return frame
