@@ -5,7 +5,6 @@ import pickle
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
@@ -31,7 +30,7 @@ SAME_DATA = {
     "nullable": lambda d: d.convert_dtypes(),
     "objects": lambda d: d.astype(object).where(d.notna(), None),
     "empty rows": lambda d: d.reindex(range(-5, len(d) + 5)),
-    "polars": pl.from_pandas,
+    "polars": lambda d: pytest.importorskip("polars").from_pandas(d),
     "arrow": pa.Table.from_pandas,
 }
 
