@@ -16,6 +16,10 @@ from .models.multiple import Imputations as Imputations
 from .models.multiple import multiple_impute as multiple_impute
 from .models.normal import normal as normal
 from .models.pool import pool as pool
+from .models.regression.classifier import LogisticClassifier as LogisticClassifier
+from .models.regression.fitting import linear as linear
+from .models.regression.fitting import logistic as logistic
+from .models.regression.ni_test import ni_test as ni_test
 from .models.weighting import ipw as ipw
 from .study.result import StudyResult as StudyResult
 from .study.result import open_study as open_study

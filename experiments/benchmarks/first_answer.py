@@ -22,6 +22,9 @@ MODELS = {
     "multiple_impute": "jm.multiple_impute(data).fit(jm.listwise)",
     "censored_exponential": "jm.censored_exponential(data.assign(event=data.Month < 9), 'Temp')",
     "mixture": "jm.mixture(data, 2, ['Ozone', 'Temp'])",
+    "linear": "jm.linear('Ozone ~ Solar.R + Wind + Temp', data)",
+    "logistic": "jm.logistic('I(Temp > 80) ~ Ozone + Solar.R + Wind', data)",
+    "logistic by SAEM": "jm.logistic('I(Temp > 80) ~ Ozone * Solar.R', data)",
     "maximize": "jm.maximize(lambda p: jm.likelihood.normal(*p, data[['Ozone', 'Wind']].to_numpy()), "
     "(numpy.ones(2), numpy.eye(2)), constraints=(None, 'covariance'))",
 }

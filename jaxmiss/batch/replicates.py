@@ -52,19 +52,21 @@ class Blocked:
 
 
 def replicate(
-    kernel: Callable[[Array, None, Any], Any],
+    kernel: Callable[[Array, Any, Any], Any],
     shared: Any,
     count: int,
     raw_key: np.ndarray,
     bytes_per_replicate: int,
+    items: np.ndarray | None = None,
 ) -> Any:
-    """Stack the results of `count` replicates of `kernel` on the same `shared` arrays."""
+    """Stack the results of `count` replicates of `kernel`: on the same `shared` arrays, and one of `items` each."""
     size = block_size(bytes_per_replicate)
     shared = jax.device_put(shared)
-    run = program(Blocked(kernel, size, size), raw_key, np.int64(0), None, shared)
 
-    def block(start: int) -> Any:
-        return jax.device_get(run(raw_key, np.int64(start), None, shared))
+    def arguments(start: int) -> tuple[Any, ...]:
+        own = None if items is None else items.take(range(start, start + size), axis=0, mode="clip")
+        return raw_key, np.int64(start), own, shared
 
-    blocks = run_in_order(block, range(0, count, size), worker_count())
+    run = program(Blocked(kernel, size, size), *arguments(0))
+    blocks = run_in_order(lambda start: jax.device_get(run(*arguments(start))), range(0, count, size), worker_count())
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks)

@@ -16,3 +16,7 @@ from .missing.weighting import ipw as ipw
 from .missing.weighting import weighting_class as weighting_class
 from .numerics.optimize import bfgs as bfgs
 from .numerics.status import Status as Status
+from .regression.exact import fit_exact as fit_exact
+from .regression.model import main_effects as main_effects
+from .regression.saem import fit_saem as fit_saem
+from .regression.semiparametric import fit_semiparametric as fit_semiparametric

@@ -1,4 +1,4 @@
-"""What a study estimates from multivariate data: means, variances, correlations and one regression."""
+"""What a study estimates from multivariate data: moments with a linear regression, or a logistic one."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +12,9 @@ from jaxmiss.kernels.missing.deletion import Moments, correlation, listwise
 from jaxmiss.kernels.missing.pooling import pool
 from jaxmiss.kernels.numerics import linalg, links
 from jaxmiss.kernels.numerics.links import Link
+from jaxmiss.kernels.numerics.status import Status, require
+from jaxmiss.kernels.regression.exact import fit_exact
+from jaxmiss.kernels.regression.model import Data, Model, RegressionFit, main_effects
 
 
 class Estimates(NamedTuple):
@@ -90,10 +93,57 @@ class Estimands:
         jacobian = jax.jacfwd(lambda v: self.values(v[: self.p], linalg.unvech(v[self.p :], self.p)))(packed)
         return Estimates(self.values(mean, cov), jnp.sqrt((jacobian @ cov_params * jacobian).sum(1)), df, status)
 
-    def pooled(self, each: Estimates, status: Array) -> Estimates:
-        """Rubin's rules over the leading axis of `each`, on the scales of the intervals."""
-        assert each.std_error is not None
-        linked, slope = links.forward(each.estimate, self.links)
-        result = pool(linked, (each.std_error * slope) ** 2, jnp.asarray(each.df)[0])
-        estimate = links.backward(result.estimate, self.links)
-        return Estimates(estimate, jnp.sqrt(result.total) / links.forward(estimate, self.links)[1], result.df, status)
+
+@dataclass(frozen=True)
+class Coefficients:
+    """The terms of the logistic regression of `response` on all other columns, of which `binary` are 0 or 1."""
+
+    p: int
+    response: int
+    binary: tuple[int, ...] = ()
+
+    @property
+    def predictors(self) -> tuple[int, ...]:
+        return tuple(j for j in range(self.p) if j != self.response)
+
+    def names(self, columns: list[str]) -> list[str]:
+        return ["Intercept", *(columns[j] for j in self.predictors)]
+
+    @property
+    def links(self) -> np.ndarray:
+        return np.full(self.p, Link.IDENTITY)
+
+    def problem(self, x: Array, incomplete: tuple[int, ...], ni: bool = False) -> tuple[Model, Data]:
+        gappy, binary = (tuple(map(self.predictors.index, group)) for group in (incomplete, self.binary))
+        return main_effects(x[:, np.array(self.predictors)], x[:, self.response], gappy, binary, ni=ni)
+
+    @staticmethod
+    def wald(fit: RegressionFit) -> Estimates:
+        return Estimates(fit.beta, jnp.sqrt(jnp.diagonal(fit.cov)), jnp.inf, fit.status)
+
+    def analyse(self, x: Array) -> Estimates:
+        """The complete-data analysis, of those rows of `x` that are complete."""
+        model, data = self.problem(jnp.nan_to_num(x), ())
+        data = data._replace(weight=1.0 - jnp.isnan(x).any(1), z=data.z[:0])
+        fit = fit_exact(model, data)
+        return self.wald(
+            fit._replace(status=require(jnp.diagonal(fit.cov).min() > 0, Status.NOT_IDENTIFIED, fit.status))
+        )
+
+    def accuracy(self, beta: Array, x: Array) -> Array:
+        """The share of the complete rows `x` whose response `beta` predicts."""
+        return (
+            ((beta[0] + x[:, np.array(self.predictors)] @ beta[1:] > 0) == (x[:, self.response] == 1))
+            .astype(float)
+            .mean()
+        )
+
+
+def pooled(each: Estimates, scales: np.ndarray, status: Array) -> Estimates:
+    """Rubin's rules over the leading axis of `each`, on the scales of the intervals."""
+    assert each.std_error is not None
+    linked, slope = links.forward(each.estimate, scales)
+    result = pool(linked, (each.std_error * slope) ** 2, jnp.asarray(each.df)[0])
+    estimate = links.backward(result.estimate, scales)
+    error = jnp.sqrt(result.total) / links.forward(estimate, scales)[1]
+    return Estimates(estimate, error, result.df, jnp.maximum(status, each.status.max()))

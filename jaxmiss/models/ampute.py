@@ -45,7 +45,8 @@ def ampute(
     the value itself, ``"ni"`` every column but itself. Under ``"dropout"`` a row that leaves lacks all later
     columns, and leaving depends on the previous one; as the shares must then rise, one `rate` is their average.
     A list gives each column its own rate. `strength` is the log odds ratio of being missing per standard
-    deviation of the `drivers`' score. ``result.attrs["missing_rate"]`` holds the realised shares.
+    deviation of the `drivers`' sum, in which a dict gives each a weight.
+    ``result.attrs["missing_rate"]`` holds the realised shares.
     """
     frame = as_frame(data)
     listed = [name for given in (columns, drivers) if given is not None for name in select(frame.columns, given)]
@@ -56,8 +57,9 @@ def ampute(
         columns = [name for name in names if kind(frame[name]) == "number"]
     spec = plan(names, mechanism, rate, columns, drivers, strength)
     driving = np.zeros(len(names), bool) if spec.weights is None else np.asarray(spec.weights.any(0))
+    real = frame.notna().any(axis=1).to_numpy()
     involved = [name for j, name in enumerate(names) if driving[j] or j in spec.columns]
-    if incomplete := [name for name in involved if frame[name].isna().any()]:
+    if incomplete := [name for name in involved if frame[name][real].isna().any()]:
         raise InputError(
             f"Columns {listing(incomplete)} already have gaps, so neither the rate nor the mechanism would hold. "
             "Drop their incomplete rows, or choose other `columns` and `drivers`."
@@ -65,6 +67,7 @@ def ampute(
     x = np.zeros((len(frame), len(names)))
     for j in np.flatnonzero(driving):
         x[:, j] = _driver_values(frame, names[j])
+    x[~real] = np.nan
     key = jax.random.key(check_seed(seed))
     amputed = jax.device_get(kernel.ampute(key, pad_rows(x), *spec, monotone=mechanism == "dropout"))
     gaps = np.isnan(amputed.x[: len(frame)])
@@ -75,7 +78,7 @@ def ampute(
         if spec.weights is not None and strength and chances.any() and np.ptp(chances[chances > 0]) == 0:
             notes.append(f"The drivers of {names[j]!r} do not vary, so its gaps are completely at random.")
     result.attrs = {
-        "missing_rate": {names[j]: float(gaps[:, j].mean()) for j in spec.columns},
+        "missing_rate": {names[j]: float(gaps[real, j].mean()) for j in spec.columns},
         "notes": notes,
     }
     return result

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxmiss.batch.replicates import replicate, stream
 from jaxmiss.errors import InputError, check_integer, check_seed
+from jaxmiss.kernels.numerics.random import resampling_index
 from jaxmiss.kernels.numerics.status import usable
 
 MAX_DRAWS = 1_000_000
@@ -25,8 +25,7 @@ class _Refit:
 
     def __call__(self, key: Array, _: None, shared: tuple[Any, Any, Array]) -> tuple[Array, Array]:
         rows, settings, n = shared
-        place = jnp.arange(jax.tree.leaves(rows)[0].shape[0])
-        index = jnp.where(place < n, (jax.random.uniform(key, place.shape) * n).astype(int), place)
+        index = resampling_index(key, jax.tree.leaves(rows)[0].shape[0], n)
         values, status = self.statistic(jax.tree.map(lambda a: a[index], rows), settings)
         return values, usable(status)
 
@@ -44,13 +43,14 @@ class Resampler:
     n: int
     take: np.ndarray
     fixed: np.ndarray | float = np.nan
+    cells: int = 0  # about how many numbers a refit holds, if not just a few copies of the rows
 
     def run(self, count: int, seed: int) -> tuple[np.ndarray, int]:
         """The refitted estimates (count, terms), and how many refits failed."""
         check_integer("n", count, 1, MAX_DRAWS)
         if count * len(self.take) > MAX_VALUES:
             raise InputError(f"{count:,} draws of {len(self.take):,} terms exceed the limit of {MAX_VALUES:,} values.")
-        size = 8 * sum(a.nbytes for a in jax.tree.leaves(self.rows))
+        size = 8 * (self.cells or sum(a.nbytes for a in jax.tree.leaves(self.rows)))
         shared = jax.tree.map(np.asarray, (self.rows, self.settings, self.n))
         values, good = replicate(_Refit(self.statistic), shared, count, stream("bootstrap", check_seed(seed)), size)
         draws = np.where(self.take >= 0, values[:, self.take], self.fixed)

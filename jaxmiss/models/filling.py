@@ -7,27 +7,12 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError, listing
-from jaxmiss.kernels.em.normal import NormalEM
+from jaxmiss.kernels.missing.ridge import Fitted
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models import moments
 from jaxmiss.models.fit import warn
 from jaxmiss.models.normal_model import NormalData, ridge_note
 from jaxmiss.tables import frames
-from jaxmiss.tables.frames import Columns, as_frame, kind, level_codes, select
-
-EM_OPTIONS: dict[str, Any] = {"tolerance": 1e-8, "max_iterations": 2000}
-
-
-def _level_scores(column: pd.Series, others: np.ndarray) -> np.ndarray:
-    """An incomplete category as one number per level: its rank, or its mean of the column it separates best."""
-    codes, count = level_codes(column)
-    scores = np.arange(count, dtype=float)
-    if count > 2 and not getattr(column.dtype, "ordered", False) and others.shape[1]:
-        table = pd.DataFrame(others[codes >= 0])
-        means = ((table - table.mean()) / table.std()).groupby(codes[codes >= 0]).mean().fillna(0.0)
-        best = means[(np.bincount(codes[codes >= 0]) @ means**2).idxmax()].to_numpy()
-        scores = best if np.ptp(best) > 0 else scores
-    return np.where(codes >= 0, scores[codes], np.nan)
+from jaxmiss.tables.frames import Columns, as_frame, kind, select
 
 
 class Task(NamedTuple):
@@ -46,19 +31,17 @@ class Task(NamedTuple):
         frame = as_frame(data)
         kinds = {name: kind(frame[name]) for name in select(frame.columns, columns)}
         gaps = frame[list(kinds)].isna()
-        partial = [name for name in kinds if kinds[name] == "category" and gaps[name].any()]
+        present = ~gaps.all(axis=1)
+        partial = [name for name in kinds if kinds[name] == "category" and gaps.loc[present, name].any()]
         if partial and not categories:
             raise InputError(
                 f"Categorical columns {listing(partial)} have gaps, which this method would fill with numbers. "
                 "Use jm.impute(data, 'hot_deck'), or leave them out with `columns`."
             )
         unused = [name for name in kinds if kinds[name] == "other"]
-        values, sources = frames.predictors(frame, [name for name in kinds if name not in partial + unused])
-        values = np.column_stack([values, *(_level_scores(frame[name], values) for name in partial)])
-        sources += partial
+        values, sources = frames.predictors(frame, [name for name in kinds if name not in unused], limit)
         if not sources:
             raise InputError("The table has no numeric or categorical column to impute from.")
-        moments.check_width(len(sources), limit, "A category counts once per level; choose fewer with `columns`.")
         prepared = NormalData.of(values, sources)
         notes = list(prepared.notes)
         if unused:
@@ -67,6 +50,9 @@ class Task(NamedTuple):
             notes.append(f"Gaps remain in {listing(left)}, which cannot be imputed.")
             warn(notes[-1])
         targets = np.flatnonzero((prepared.counts > 0) & (prepared.counts < len(frame))).tolist()
+        if not categories and (empty := [name for name in kinds if kinds[name] == "category" and gaps[name].any()]):
+            notes.append(f"In rows without any value, the categories {listing(empty)} stay missing.")
+            targets = [target for target in targets if sources[target] not in empty]
         return cls(frame, sources, values, prepared, targets, notes)
 
     @property
@@ -80,24 +66,17 @@ class Task(NamedTuple):
     def gaps(self, target: int) -> np.ndarray:
         return np.flatnonzero(np.isnan(self.values[:, target]))
 
-    def ridge_notes(self, plain: NormalEM, ridge: float) -> list[str]:
-        """Why the model needed a ridge, given the fit without one."""
-        if not ridge:
+    def model_notes(self, fitted: Fitted) -> list[str]:
+        """Why the model needed a ridge, if it did. Refuses one that no ridge could save."""
+        if fitted.status > Status.UNRELIABLE:
+            raise InputError("The normal model could not be fitted, even with a ridge. Choose fewer `columns`.")
+        if not fitted.ridge.rows:
             return []
-        causes = self.data.apart_note(plain) + self.data.singular_note(plain)
+        causes = self.data.apart_note(fitted.em) + self.data.singular_note(fitted.unexplained)
         return [
             *(causes or ["The observed values are too few to pin down the normal model."]),
-            ridge_note(ridge),
+            ridge_note(float(fitted.ridge.rows)),
         ]
-
-    def fit_model(self) -> tuple[NormalEM, list[str]]:
-        """EM with the weakest ridge that gives a valid fit."""
-        fits = []
-        for ridge in self.data.ridges():
-            fits.append(self.data.fit(ridge, standard_errors=False, **EM_OPTIONS))
-            if fits[-1].status == Status.OK:
-                return fits[-1], self.ridge_notes(fits[0], ridge)
-        raise InputError("The normal model could not be fitted, even with a ridge. Choose fewer `columns`.")
 
     def completed(self, filled: dict[Hashable, Any], notes: list[str] | tuple[str, ...]) -> pd.DataFrame:
         """A copy of the frame with the columns in `filled` replaced."""
@@ -111,6 +90,10 @@ class Task(NamedTuple):
         """A column with `numbers` in its gaps. It keeps a floating dtype, and otherwise becomes one."""
         values, dtype = self.values[:, target].copy(), self.frame[self.sources[target]].dtype
         values[self.gaps(target)] = numbers
+        if dtype.kind in "iu" and np.abs(values).max() >= 2**53:
+            raise InputError(
+                f"Column {self.sources[target]!r} has integers too large for floats. Leave it out with `columns`."
+            )
         if dtype.kind != "f":
             dtype = "Float64" if dtype.kind in "iu" else float
         return pd.Series(values).astype(dtype).array

@@ -89,12 +89,16 @@ class Fit:
         return self._series(2 * stdtr(self._df, -np.abs(self.tvalues.to_numpy())), "p_value")
 
     @property
+    def _criterion_llf(self) -> float:
+        return self.llf
+
+    @property
     def aic(self) -> float:
-        return -2 * self.llf + 2 * self._free_parameters
+        return -2 * self._criterion_llf + 2 * self._free_parameters
 
     @property
     def bic(self) -> float:
-        return -2 * self.llf + self._free_parameters * float(np.log(self.nobs or np.nan))
+        return -2 * self._criterion_llf + self._free_parameters * float(np.log(self.nobs or np.nan))
 
     def cov_params(self) -> pd.DataFrame:
         """The estimates' covariance matrix. NaN off the diagonal where the method gives only variances."""

@@ -1,19 +1,47 @@
 """``jm.impute``: one completed frame."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
+from jax import Array
 
 from jaxmiss.errors import check_choice, check_integer, check_seed
+from jaxmiss.kernels.em.mixture import Components, membership
+from jaxmiss.kernels.em.normal import NormalEM
 from jaxmiss.kernels.missing.hot_deck import hot_deck_sources
 from jaxmiss.kernels.missing.impute import mean_impute, regression_impute
+from jaxmiss.kernels.missing.ridge import imputation_model
 from jaxmiss.models import moments
 from jaxmiss.models.filling import Task
-from jaxmiss.tables.frames import Columns
+from jaxmiss.models.fit import status_label
+from jaxmiss.tables.frames import Columns, level_codes
 
 METHODS = ("mean", "regression", "stochastic_regression", "hot_deck")
+
+
+def _draw_levels(task: Task, name: Hashable, em: NormalEM, key: Array) -> Any:
+    """A category's gaps, drawn from its levels' probabilities given the rest of the row.
+
+    No single score can tell three levels apart. The normal model's regression of the other columns on the
+    indicators is a discriminant analysis, which can.
+    """
+    codes, count = level_codes(task.frame[name])
+    own, mean, cov = np.array([source == name for source in task.data.names]), np.asarray(em.mean), np.asarray(em.cov)
+    shares = np.maximum(np.r_[1 - mean[own].sum(), mean[own]], 0.5 / len(codes))
+    chances = np.tile(shares / shares.sum(), (len(codes), 1))
+    if not own.all():
+        slopes = np.linalg.solve(cov[np.ix_(own, own)], cov[np.ix_(own, ~own)])
+        centres = mean[~own] + (np.eye(count)[:, 1:] - mean[own]) @ slopes
+        within = np.tile(cov[np.ix_(~own, ~own)] - cov[np.ix_(~own, own)] @ slopes, (count, 1, 1))
+        chances = np.asarray(membership(Components._make([chances[0], centres, within]), task.data.x[:, ~own]))[
+            : len(codes)
+        ]
+    drawn = (chances.cumsum(1)[:, :-1] < np.asarray(jax.random.uniform(key, (len(codes), 1)))).sum(1)
+    donors = np.array([np.argmax(codes == level) for level in range(count)])
+    return task.frame[name].array.take(np.where(codes < 0, donors[drawn], np.arange(len(codes))))
 
 
 def impute(data: Any, method: str, *, seed: int = 0, columns: Columns = None, donors: int = 5) -> pd.DataFrame:
@@ -34,8 +62,9 @@ def impute(data: Any, method: str, *, seed: int = 0, columns: Columns = None, do
     if task.needs_model and method == "mean":
         output = np.asarray(mean_impute(x))
     elif task.needs_model:
-        em, remarks = task.fit_model()
-        notes = notes + remarks
+        fitted = jax.device_get(imputation_model(x, incomplete))
+        em, notes = fitted.em, notes + task.model_notes(fitted)
+        status_label(fitted.status, notes)
         if method == "hot_deck":
             output = np.asarray(hot_deck_sources(key, x, em.mean, em.cov, incomplete, donors))
         else:
@@ -45,7 +74,10 @@ def impute(data: Any, method: str, *, seed: int = 0, columns: Columns = None, do
     filled = {}
     for target in task.targets:
         name, j, gaps = task.sources[target], task.model_column(target), task.gaps(target)
-        if method == "hot_deck":
+        if task.sources.count(name) > 1:  # more than two levels
+            if name not in filled:
+                filled[name] = _draw_levels(task, name, em, jax.random.fold_in(key, target))
+        elif method == "hot_deck":
             rows = np.arange(len(task.frame))
             rows[gaps] = np.nanargmax(task.values[:, target]) if j is None else output[gaps, j]
             filled[name] = task.frame[name].array.take(rows)

@@ -29,7 +29,7 @@ def little_test(data: Any, columns: Columns = None) -> TestResult:
     prepared = NormalData.of(numbers(frame, names), names)
     prepared.require_columns()
     em = prepared.fit(0.0, standard_errors=False, max_iterations=MAX_ITERATIONS)
-    if singular := prepared.singular_note(em):
+    if singular := prepared.singular_note(em.unexplained):
         raise InputError(f"{singular[0]} The test needs a covariance it can invert; leave one out with `columns`.")
     result = jax.device_get(little.little_test(prepared.x, prepared.incomplete, (em.mean, em.cov, em.status)))
     notes, status = list(prepared.notes), Status.OK

@@ -111,7 +111,12 @@ def maximize(
         return _Local.of(*parts) if all(np.isfinite(part).all() for part in parts) else None
 
     free, evaluations, stalls = np.zeros(size), 0, 0
-    local = examine(free)
+    try:
+        local = examine(free)
+    except jax.errors.JAXTypeError as error:
+        raise InputError(
+            "loglik must be written in jax.numpy, and must not branch on its parameters' values."
+        ) from error
     if local is None:
         raise InputError("loglik or its derivatives are not finite at the start. Check the start and the constraints.")
     while local.distance > tolerance and evaluations < max_evaluations and stalls < 3:

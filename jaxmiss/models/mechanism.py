@@ -1,6 +1,6 @@
 """A missingness mechanism by name, checked and turned into the amputation kernel's arrays."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +53,9 @@ def plan(
         )
     positions = [names.index(name) for name in amputed]
     weights = driver_weights(mechanism, len(names), positions, [names.index(d) for d in driving] if driving else None)
+    if isinstance(drivers, Mapping):
+        for name, weight in drivers.items():
+            weights[:, names.index(name)] *= check_between(f"The weight of {name!r}", weight, -1e6, 1e6)
     if mechanism == "ni" and not weights.any(1).all():
         raise InputError("Under 'ni' each amputed column needs a driver other than itself.")
     rates = _rates(rate, len(amputed), mechanism == "dropout")

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError, check_integer, check_seed
-from jaxmiss.kernels.missing.augmentation import MAX_SPACING, Imputed, augment
-from jaxmiss.kernels.numerics.status import Status
+from jaxmiss.kernels.missing import augmentation
+from jaxmiss.kernels.missing.augmentation import MAX_SPACING
 from jaxmiss.models import moments
-from jaxmiss.models.filling import EM_OPTIONS, Task
+from jaxmiss.models.filling import Task
 from jaxmiss.models.fit import Fit, status_label
 from jaxmiss.models.pool import pool_fits
 from jaxmiss.tables.frames import Columns, pad_rows
@@ -43,12 +43,13 @@ class Imputations(Sequence[pd.DataFrame]):
     def __getitem__(self, index: int | slice) -> pd.DataFrame | list[pd.DataFrame]:
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
-        task, draws, filled = self._task, self._draws[index], {}
+        task, filled = self._task, {}
+        draws = np.split(self._draws[index], np.cumsum(task.data.n - task.data.counts[task.data.fitted]))
         for target in task.targets:
-            numbers = task.data.highest[target]
-            if task.model_column(target) is not None:
-                numbers, draws = np.split(draws, [len(task.gaps(target))])
-            filled[task.sources[target]] = task.with_numbers(target, numbers)
+            j = task.model_column(target)
+            filled[task.sources[target]] = task.with_numbers(
+                target, task.data.highest[target] if j is None else draws[j]
+            )
         return task.completed(filled, self.notes)
 
     def fit(self, analysis: Callable[..., Any], *arguments: Any, **options: Any) -> Fit:
@@ -68,26 +69,6 @@ class Imputations(Sequence[pd.DataFrame]):
         return "\n".join([heading, *(f"Note: {note}" for note in self.notes)])
 
 
-def _draw(task: Task, m: int, seed: int) -> tuple[Imputed, float, list[str]]:
-    """Run the chain with the weakest ridge under which it mixes and stays proper."""
-    data, fits = task.data, []
-    columns, rows = np.nonzero(np.isnan(data.x[: data.n].T))
-    if m * len(rows) > MAX_DRAWS:
-        raise InputError(f"{m} imputations of {len(rows):,} gaps exceed the limit of {MAX_DRAWS:,} values. Lower m.")
-    cells, ridges = pad_rows(rows * data.x.shape[1] + columns, 0), list(data.ridges())
-    for ridge in ridges:
-        em = data.fit(ridge, **EM_OPTIONS)
-        fits.append(em)
-        # A slight ridge cures collinearity, but leaves a covariance that no row informs as free as before.
-        if em.status != Status.OK or (ridge == ridges[1] and (em.pairs == 0).any()):
-            continue
-        chain = jax.device_get(augment(jax.random.key(seed), data.x, em, m, data.incomplete, ridge, cells))
-        if chain.status <= Status.UNRELIABLE:
-            chain = chain._replace(completed=chain.completed[:, : len(rows)])
-            return chain, float(np.asarray(em.rate)), task.ridge_notes(fits[0], ridge)
-    raise InputError("The normal model could not be fitted, even with a ridge. Choose fewer `columns`.")
-
-
 def multiple_impute(data: Any, m: int = 20, *, seed: int = 0, columns: Columns = None) -> Imputations:
     """Draw `m` completed copies of `data` from the multivariate normal model of `columns` (default: all).
 
@@ -99,13 +80,18 @@ def multiple_impute(data: Any, m: int = 20, *, seed: int = 0, columns: Columns =
     task = task._replace(frame=task.frame.copy())
     if not task.needs_model:
         return Imputations(task, np.empty((m, 0)), "ok", tuple(task.notes), 0.0, 0, 0)
-    chain, rate, remarks = _draw(task, m, seed)
-    notes = task.notes + remarks
-    if chain.status:
+    x = task.data.x
+    positions, rows = np.nonzero(np.isnan(x[: task.data.n].T))
+    if m * len(rows) > MAX_DRAWS:
+        raise InputError(f"{m} imputations of {len(rows):,} gaps exceed the limit of {MAX_DRAWS:,} values. Lower m.")
+    cells = pad_rows(rows * x.shape[1] + positions, 0)
+    chain = jax.device_get(augmentation.multiple_impute(jax.random.key(seed), x, m, task.data.incomplete, cells))
+    notes = task.notes + task.model_notes(chain.model)
+    if chain.spacing == MAX_SPACING:
         notes.append(
             f"So much is missing that draws {MAX_SPACING} steps apart are still correlated. Use fewer columns."
         )
-    status = status_label(chain.status, notes)
+    draws, status = np.asarray(chain.completed)[:, : len(rows)], status_label(chain.status, notes)
     return Imputations(
-        task, np.asarray(chain.completed), status, tuple(notes), rate, int(chain.burn_in), int(chain.spacing)
+        task, draws, status, tuple(notes), float(chain.model.em.rate), int(chain.burn_in), int(chain.spacing)
     )

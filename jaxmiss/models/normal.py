@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from jaxmiss.errors import InputError, check_between, check_integer
-from jaxmiss.kernels.em.normal import NormalEM, normal_em
+from jaxmiss.errors import InputError, check_between, check_integer, listing
+from jaxmiss.kernels.em.normal import NormalEM, Ridge, normal_em, thin_columns
 from jaxmiss.kernels.missing.impute import regression_impute
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models import moments
@@ -40,7 +40,7 @@ class NormalFit(EMFit, MomentsFit):
         return [*super()._panels(), self._trace_panel()]
 
 
-def _refit(x: Array, settings: tuple[Array, Array]) -> tuple[Array, Array]:
+def _refit(x: Array, settings: tuple[Array, Ridge]) -> tuple[Array, Array]:
     em = normal_em(x, settings[0], ridge=settings[1], tolerance=1e-7, standard_errors=False)
     return moments.pack(em.mean, em.cov), em.status
 
@@ -109,16 +109,19 @@ def normal(
         "empty_rows": 0 if accelerate else int(np.isnan(prepared.x[: prepared.n]).all(1).sum()),
     }
     em, ridge = prepared.fit(0.0, **options), 0.0
-    status, singular = int(em.status), prepared.singular_note(em)
+    status, singular = int(em.status), prepared.singular_note(em.unexplained)
     notes = prepared.notes + prepared.apart_note(em) + singular
     if singular:
         ridge = SLIGHT_RIDGE * prepared.n
         em = prepared.fit(ridge, **options)
         notes += ["The likelihood has no maximum; leave one of them out.", ridge_note(ridge)]
-    if em.iterations >= max_iterations and em.status:
+    if em.iterations >= max_iterations and em.status > Status.UNRELIABLE:
         notes.append(not_converged_note(max_iterations))
     elif status == Status.NOT_IDENTIFIED and em.cov_params is not None and np.isnan(em.cov_params).all():
         notes.append("The information is singular: some columns are too rarely observed together.")
+    elif status == Status.UNRELIABLE:
+        thin = [name for name, few in zip(prepared.names, thin_columns(em.pairs, em.nobs), strict=True) if few]
+        notes.append(f"{listing(thin)} have so few values that the intervals are too narrow. Use jm.multiple_impute.")
     if not prepared.fitted.all():
         status = max(status, Status.BOUNDARY if (prepared.counts > 1).all() else Status.NOT_IDENTIFIED)
     if em.nobs < prepared.n:
@@ -136,7 +139,7 @@ def normal(
         trace=finite_trace(np.asarray(em.trace)),
         rate=np.nan if em.rate is None else float(1 - (1 - em.rate) * em.nobs / prepared.n),
         _resampler=Resampler(
-            _refit, prepared.x, (prepared.incomplete, ridge), prepared.n, take, labelled["_estimates"]
+            _refit, prepared.x, (prepared.incomplete, prepared.ridge(ridge)), prepared.n, take, labelled["_estimates"]
         ),
         **labelled,
     )

@@ -1,13 +1,13 @@
 """The normal model behind EM, imputation and Little's test: which columns it takes, and when it needs a ridge."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmiss.errors import InputError, listing
-from jaxmiss.kernels.em.normal import COLLINEAR, NormalEM, normal_em
+from jaxmiss.kernels.em.normal import COLLINEAR, NormalEM, Ridge, normal_em
 from jaxmiss.tables.frames import pad_rows
 
 SLIGHT_RIDGE = 1e-6  # per row: enough to invert the covariance of collinear columns
@@ -29,7 +29,7 @@ class NormalData(NamedTuple):
     def of(cls, values: np.ndarray, names: list[Hashable]) -> "NormalData":
         counts = len(values) - np.isnan(values).sum(0)
         highest, lowest = np.fmax.reduce(values), np.fmin.reduce(values)
-        fitted = highest - lowest > 1e-11 * np.abs(highest)
+        fitted = highest - lowest > 1e-14 * np.abs(highest)
         labels = np.fromiter(names, object)
         left_out = {
             "no observed value": counts == 0,
@@ -49,32 +49,26 @@ class NormalData(NamedTuple):
         if not self.names:
             raise InputError(" ".join(["No column has two different observed values.", *self.notes]))
 
+    def ridge(self, rows: float) -> Ridge:
+        return Ridge._make([np.array(float(rows)), np.ones(len(self.names))])
+
     def fit(self, ridge: float, **options: Any) -> NormalEM:
         """Run EM, and fetch the result."""
         if ridge:  # a covariance this close to singular leaves more rounding error than the usual tolerance
             options["tolerance"] = max(options.get("tolerance", 0.0), 1e-8)
-        return jax.device_get(normal_em(self.x, self.incomplete, ridge=float(ridge), **options))
+        return jax.device_get(normal_em(self.x, self.incomplete, ridge=self.ridge(ridge), **options))
 
     def apart_note(self, em: NormalEM) -> list[str]:
         """Names the pairs of columns that are never observed together, if any."""
         pairs = [(self.names[i], self.names[j]) for i, j in np.argwhere(np.triu(em.pairs == 0))]
         return [f"Never observed together, so their covariance is not identified: {listing(pairs)}."] if pairs else []
 
-    def singular_note(self, em: NormalEM) -> list[str]:
+    def singular_note(self, unexplained: Any) -> list[str]:
         """Names the columns that make the covariance singular, if any."""
         names = dict.fromkeys(
-            name for name, share in zip(self.names, em.unexplained, strict=True) if not share > COLLINEAR
+            name for name, share in zip(self.names, unexplained, strict=True) if not share > COLLINEAR
         )
         return [f"Columns {listing(names)} are collinear, or are too rarely observed together."] if names else []
-
-    def ridges(self) -> Iterator[float]:
-        """The ridges to try for imputation, in rows: none, then ever stronger."""
-        yield from (
-            0.0,
-            10 * SLIGHT_RIDGE * self.n,
-            max(1.0, 0.01 * self.n),
-            max(len(self.names) + 2.0, 0.1 * self.n),
-        )
 
 
 def ridge_note(ridge: float) -> str:

@@ -108,8 +108,7 @@ def ipw(data: Any, columns: Columns = None, *, predictors: Columns = None, class
                 )
         basis = select(frame.columns, predictors)
         _require_complete(known, basis)
-        encoded = frames.predictors(known, basis)[0]
-        moments.check_width(encoded.shape[1], moments.MAX_COLUMNS, "Choose fewer `predictors`.")
+        encoded = frames.predictors(known, basis, moments.MAX_COLUMNS)[0]
         design = np.zeros((len(frame), encoded.shape[1]))
         design[real] = encoded
         weigh, rows, source = (

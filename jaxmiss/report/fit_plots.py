@@ -31,7 +31,7 @@ def figure(title: str, panels: Iterable[Panel], height: float = 4.0) -> Any:
     return result
 
 
-def forest(ax: Any, table: pd.DataFrame, label: str = "Estimate and 95% interval") -> None:
+def forest(ax: Any, table: pd.DataFrame, label: str = "Estimate and 95% interval", zero: bool = False) -> None:
     """Estimates with their intervals, one per line."""
     if len(table) > MOST_TERMS:
         table, label = table.iloc[:MOST_TERMS], f"{label} (first {MOST_TERMS} terms)"
@@ -41,6 +41,8 @@ def forest(ax: Any, table: pd.DataFrame, label: str = "Estimate and 95% interval
     ax.set_yticks(place, [literal(term) for term in table.index])
     ax.set(xlabel=label, ylim=(len(table) - 0.5, -0.5))
     ax.grid(axis="x", color="0.9")
+    if zero:
+        ax.axvline(0, color="0.4", linewidth=0.8)
 
 
 def trace(ax: Any, values: np.ndarray) -> None:
@@ -49,6 +51,15 @@ def trace(ax: Any, values: np.ndarray) -> None:
     ax.set(xlabel="EM step", ylabel="Log-likelihood")
     ax.ticklabel_format(axis="y", useOffset=False)
     ax.xaxis.get_major_locator().set_params(integer=True)
+
+
+def paths(ax: Any, draws: pd.DataFrame, burn_in: int) -> None:
+    """SAEM's coefficients at each sweep, in standard errors from their estimates."""
+    shown = draws.iloc[:, :10]
+    ax.plot(shown.to_numpy(), linewidth=0.6, label=[literal(name) for name in shown])
+    ax.axvline(burn_in, color="0.5", linestyle="--", linewidth=0.8)
+    ax.set(xlabel="SAEM sweep (dashed: end of burn-in)", ylabel="Standard errors from the estimate")
+    ax.legend(frameon=False, fontsize=8, ncols=2)
 
 
 def correlations(ax: Any, matrix: pd.DataFrame) -> None:

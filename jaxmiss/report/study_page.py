@@ -16,7 +16,7 @@ from jaxmiss.report.study_view import StudyView
 FACETS_PER_FIGURE, MOST_FACETS = 4, 12
 ZIPS_PER_FIGURE, MOST_ZIPS = 12, 24
 MOST_TABLE_ROWS = 10_000
-SHOWN = ["bias", "empirical_se", "model_se", "rmse", "coverage", "power"]
+SHOWN = ["bias", "empirical_se", "model_se", "rmse", "coverage", "power", "relative_error", "accuracy", "test_accuracy"]
 
 
 def _image(draw: Callable[..., Any], *arguments: Any) -> str:
@@ -38,9 +38,10 @@ def _image(draw: Callable[..., Any], *arguments: Any) -> str:
 
 def _measures_table(view: StudyView, rows: pd.DataFrame) -> dict[str, Any]:
     labels = [*view.scenarios.columns, "method"]
+    shown = [name for name in SHOWN if name in rows]
 
     def cells(row: dict[str, Any]) -> list[str]:
-        measures = ["" if pd.isna(row[name]) else f"{row[name]:.3g} ({row[name + '_mcse']:.1g})" for name in SHOWN]
+        measures = ["" if pd.isna(row[name]) else f"{row[name]:.3g} ({row[name + '_mcse']:.1g})" for name in shown]
         return [
             *(str(row[name]) for name in labels),
             text.number(row["truth"]),
@@ -50,7 +51,7 @@ def _measures_table(view: StudyView, rows: pd.DataFrame) -> dict[str, Any]:
         ]
 
     return {
-        "header": [*labels, "truth", "scored", "failed", *SHOWN],
+        "header": [*labels, "truth", "scored", "failed", *shown],
         "rows": map(cells, rows.to_dict("records")),
     }
 
@@ -100,6 +101,12 @@ def render(view: StudyView) -> str:
         failures={
             "header": [name.removeprefix("n_") for name in failures],
             "rows": failures.to_numpy().tolist()[:MOST_TABLE_ROWS],
+        },
+        timing={
+            "header": [*view.scenarios.columns, "method", "ms"],
+            "rows": [
+                [*row[:-1], text.number(1000 * row[-1])] for row in view.timing.to_numpy().tolist()[:MOST_TABLE_ROWS]
+            ],
         },
         tables={term: _measures_table(view, rows) for term, rows in shown.groupby("term", sort=False)},
     )

@@ -36,13 +36,14 @@ def _measure(ax: Any, view: StudyView, rows: pd.DataFrame, measure: str) -> None
         k = view.methods.index(method)
         colour = COLOURS[k * len(COLOURS) // min(len(view.methods), len(COLOURS)) % len(COLOURS)]
         y, band = own[measure].to_numpy(), 1.96 * own[f"{measure}_mcse"].to_numpy()
+        low, high = np.clip([y - band, y + band], *((0, 1) if measure == "coverage" else (-np.inf, np.inf)))
         if numeric:
             x = own[view.axis].to_numpy()
-            ax.fill_between(x, y - band, y + band, color=colour, alpha=0.15, linewidth=0)
+            ax.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
         else:
             place = np.array([values.index(v) for v in own[view.axis]] if view.axis else [0])
             x = place + 0.8 * ((k + 0.5) / len(view.methods) - 0.5)
-            ax.vlines(x, y - band, y + band, color=colour)
+            ax.vlines(x, low, high, color=colour)
         style = {"color": colour, "marker": MARKERS[k % len(MARKERS)], "linestyle": "-" if numeric else ""}
         ax.plot(x, y, markersize=4, linewidth=1.2, label=literal(method), **style)
     if not numeric:
@@ -112,14 +113,14 @@ def zips(figure: Any, view: StudyView, term: str, intervals: dict[int, pd.DataFr
         figure.set_size_inches(6, 0.6)
         figure.text(0.5, 0.5, "No method gave intervals for this term.", ha="center", va="center")
         return figure
-    ends = pooled[["conf_low", "conf_high"]].sub(pooled["truth"], axis=0).abs().to_numpy(float)
-    reach = float(np.quantile(np.nan_to_num(ends), 0.99)) or 1.0
+    ends = pooled[["conf_low", "conf_high"]].sub(pooled["truth"], axis=0).abs().max(axis=1).astype(float)
+    reaches = ends.groupby(level=0).quantile(0.97).reindex(list(intervals)).fillna(1.0).clip(1e-300, 1e300).tolist()
     high, wide = ZIP_HEIGHT + ZIP_GAP, ZIP_WIDTH + ZIP_GAP
     image = np.full((high * len(methods), wide * len(intervals), 3), 255, np.uint8)
     for j, rows in enumerate(intervals.values()):
         for i, method in enumerate(methods):
             panel = image[i * high : i * high + ZIP_HEIGHT, j * wide : j * wide + ZIP_WIDTH]
-            panel[:] = _zip_panel(rows[rows["method"] == method], reach)
+            panel[:] = _zip_panel(rows[rows["method"] == method], reaches[j])
     cell = min(2.0, 9.6 / len(intervals))
     top = 0.5 + 0.16 * max(1, view.scenarios.shape[1])
     width, height = max(7.0, 1.9 + cell * len(intervals)), top + 0.45 + 0.85 * cell * len(methods)
@@ -136,7 +137,9 @@ def zips(figure: Any, view: StudyView, term: str, intervals: dict[int, pd.DataFr
     ax.set_yticks(high * np.arange(len(methods)) + ZIP_HEIGHT / 2, [literal(method) for method in methods], fontsize=9)
     ax.tick_params(length=0, labeltop=True, labelbottom=False)
     ax.spines[:].set_visible(False)
-    caption = f"Each panel spans the truth ± {reach:.2g}. Orange intervals miss it, and should end at the dashed line."
-    figure.text(0.5, 0.15 / height, caption, ha="center", fontsize=9)
+    for j, reach in enumerate(reaches):
+        ax.text(wide * j + ZIP_WIDTH / 2, len(image), f"±{reach:.2g}", ha="center", va="top", fontsize=8)
+    caption = "Panels are centred on the truth. Orange intervals miss it, and should end at the dashed line."
+    figure.text(0.5, 0.08 / height, caption, ha="center", fontsize=9)
     figure.suptitle(literal(view.title(term)), y=1 - 0.1 / height)
     return figure

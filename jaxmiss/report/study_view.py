@@ -20,6 +20,7 @@ def settings_label(settings: dict[str, Any], joiner: str = ", ") -> str:
 class StudyView:
     record: dict[str, Any]
     summary: pd.DataFrame
+    timing: pd.DataFrame
     scenarios: pd.DataFrame
     intervals: Callable[[int, list[str]], pd.DataFrame]
     complete: bool
@@ -87,10 +88,10 @@ class StudyView:
                 with pd.option_context("display.unicode.east_asian_width", True):
                     blocks.append(table.to_string(na_rep="", col_space=14, line_width=120))
         truth = f" (true value {everywhere['truth'].iloc[0]:.4g})" if everywhere["truth"].nunique() == 1 else ""
+        counts = everywhere["n_ok"] + everywhere["n_failed"]
+        done = " to ".join(dict.fromkeys([f"{counts.min():,}", f"{counts.max():,}"]))
         interval = f"the {100 * self.level:.4g}% interval"
-        heading = (
-            f"{self.title(term)}{truth}: bias and coverage of {interval}, {self.config['replicates']:,} replicates"
-        )
+        heading = f"{self.title(term)}{truth}: bias and coverage of {interval}, {done} replicates"
         footer = [f"The typical Monte Carlo error of a bias is {error:.2g}."] if error > 0 else []
         footer += ["[k] counts the replicates that failed, and are left out."] if everywhere["n_failed"].any() else []
         footer += [f"Only the first {MOST_FACETS} of {len(facets)} blocks are shown."] * (len(facets) > MOST_FACETS)

@@ -26,7 +26,9 @@ def plain(value: Any, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise InputError(f"The config is nested more than {MAX_DEPTH} deep.")
     if isinstance(value, Mapping):
-        return {str(key): item if key == "frame" else plain(item, depth + 1) for key, item in value.items()}
+        own = callable(value.get("model", value.get("function")))  # a user's function gets its settings as given
+        kept = {key for key in value if key == "frame" or (own and key not in ("n", "columns", "truth"))}
+        return {str(key): item if key in kept else plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [plain(item, depth + 1) for item in value]
     if isinstance(value, Path):

@@ -1,4 +1,4 @@
-"""Where a study's complete data come from: a normal model, a table to resample, or a user's function."""
+"""Where a study's complete data come from: a normal or logistic model, a table to resample, or a user's function."""
 
 import hashlib
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxmiss.errors import InputError, check_choice, listing
 from jaxmiss.kernels.numerics import linalg, random
-from jaxmiss.study import schema
+from jaxmiss.study import outcome_model, schema
 from jaxmiss.study.config import plain
 from jaxmiss.study.schema import parse
 from jaxmiss.study.user_code import Traced, describe, name_of
@@ -33,6 +33,9 @@ class Source(NamedTuple):
     values: dict[str, Any]  # what the random streams depend on
     resolved: dict[str, Any]  # the section with its defaults, for the record
     fingerprint: str = ""
+    beta: np.ndarray | None = None  # of the logistic model
+    binary: tuple[int, ...] = ()  # columns that are known to be 0 or 1
+    table: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,31 @@ def _normal(values: dict[str, Any]) -> Source:
     return Source(_Normal(section.n), parameters, section.n, columns, (mean, cov), section.truth, identity, resolved)
 
 
+def _logistic(values: dict[str, Any]) -> Source:
+    section = parse(schema.LogisticData, values, "data.")
+    columns = _column_names(section.columns, len(section.mean))
+    generate, parameters = outcome_model.build(section, columns, _covariance(section))
+    identity = {
+        "model": "logistic",
+        "n": section.n,
+        "binary": generate.binary,
+        "values": [a.tolist() for a in parameters],
+    }
+    resolved = section.model_dump() | {"columns": columns}
+    return Source(
+        generate,
+        parameters,
+        section.n,
+        [*columns, "y"],
+        None,
+        section.truth,
+        identity,
+        resolved,
+        beta=parameters[-1],
+        binary=generate.binary,
+    )
+
+
 class Sources:
     """Builds each scenario's `Source`, reading a table or tracing a function only once per study."""
 
@@ -98,7 +126,11 @@ class Sources:
         model = values.get("model", "normal")
         if callable(model):
             return self._function(parse(schema.FunctionData, values, "data."))
-        builders: dict[str, Callable[[dict[str, Any]], Source]] = {"normal": _normal, "table": self._table}
+        builders: dict[str, Callable[[dict[str, Any]], Source]] = {
+            "normal": _normal,
+            "logistic": _logistic,
+            "table": self._table,
+        }
         check_choice("data.model", model, builders)
         return builders[model](values | {"model": model})
 
@@ -108,7 +140,7 @@ class Sources:
         if section.path is None:
             frame = as_frame(section.frame).rename(columns=str).dropna(how="all")
         else:
-            options = section.model_dump(include={"separator", "decimal", "encoding", "text"})
+            options = section.model_dump(include={"separator", "decimal", "encoding", "skip", "text"})
             frame = read_table(self._folder / section.path, **options)
         usable = section.columns or [name for name in frame if kind(frame[name]) == "number"]
         if not usable:
@@ -136,19 +168,24 @@ class Sources:
         moments = table.mean(0), np.atleast_2d(np.cov(table.T, bias=True))
         path = section.path and str((self._folder / section.path).resolve())
         resolved = section.model_dump(exclude={"frame"}) | {"path": path, "n": n, "columns": columns}
+        binary = tuple(np.flatnonzero(np.isin(table, (0, 1)).all(0)).tolist())
         identity = {"model": "table", "n": n, "table": digest}
-        return Source(_Resample(n), on_device, n, columns, moments, section.truth, identity, resolved)
+        return Source(
+            _Resample(n), on_device, n, columns, moments, section.truth, identity, resolved, binary=binary, table=table
+        )
 
     def _function(self, section: schema.FunctionData) -> Source:
         settings, name = section.model_extra or {}, name_of(section.model)
         # Floats are traced, so that a grid over them compiles once.
         traced = {key: np.array(value) for key, value in settings.items() if _is_float(value)}
         fixed = {key: value for key, value in settings.items() if key not in traced}
-        signature = repr((section.n, fixed, {key: value.shape for key, value in traced.items()}))
+        signature = repr((section.n, describe(fixed), {key: value.shape for key, value in traced.items()}))
         if signature not in self._functions:
 
             def generate(key: Array, parameters: dict[str, Array]) -> Array:
-                return jnp.asarray(section.model(key, section.n, **parameters, **fixed), float)
+                x = jnp.asarray(section.model(key, section.n, **parameters, **fixed), float)
+                # The truth is that of complete data, so a replicate that is not finite fails for every method.
+                return jnp.where(jnp.isfinite(x).all(), x, jnp.nan)
 
             self._functions[signature] = Traced(name, generate, traced)
         function = self._functions[signature]
@@ -157,7 +194,10 @@ class Sources:
                 f"The function {name!r} must return an array of shape (n, p), not {function.output.shape}."
             )
         columns = _column_names(section.columns, function.output.shape[1])
-        stated = plain(section.truth(**settings) if callable(section.truth) else section.truth)
+        try:
+            stated = plain(section.truth(**settings) if callable(section.truth) else section.truth)
+        except TypeError as error:
+            raise InputError(f"data.truth must be a function of the settings {listing(settings)}: {error}.") from error
         truth = parse(schema.Data, {"model": name, "truth": stated}, "data.").truth
         identity = {"model": "function", "n": section.n} | describe(settings)
         resolved = identity | {"function": name, "columns": columns, "truth": truth}
@@ -165,4 +205,8 @@ class Sources:
 
 
 def _is_float(value: Any) -> bool:
-    return isinstance(value, float) or (isinstance(value, list) and bool(value) and all(map(_is_float, value)))
+    """Whether a setting is a float, or an array or nested list of numbers with floats among them."""
+    try:
+        return np.asarray(value).dtype.kind == "f"
+    except ValueError:
+        return False

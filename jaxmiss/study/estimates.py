@@ -15,6 +15,7 @@ from jaxmiss.study.folder import Chunk, Folder, atomic
 
 NUMBERS = ("estimate", "std_error", "df", "conf_low", "conf_high")
 FLAGS = ("covered", "rejected")
+ACCURACIES = ("accuracy", "test_accuracy")
 STATUSES = [status.label for status in Status]
 
 
@@ -34,9 +35,17 @@ def _repeated(values: Any, count: int) -> pa.DictionaryArray:
 
 
 def write_chunk(
-    folder: Folder, chunk: Chunk, settings: dict[str, Any], rows: dict[str, list[Any]], scores: Scores
+    folder: Folder,
+    chunk: Chunk,
+    settings: dict[str, Any],
+    rows: dict[str, list[Any]],
+    scores: Scores,
+    seconds: np.ndarray,
 ) -> None:
-    """Store `scores` (replicates, rows), whose `rows` are described by their method, term and truth."""
+    """Store `scores` (replicates, rows), whose `rows` are described by their method, term and truth.
+
+    Each method's `seconds` per replicate go in the file's metadata, since they alone differ from run to run.
+    """
     count, width = scores.estimate.shape
     columns = {
         key: _repeated([value], count * width) if isinstance(value, str) else np.full(count * width, value)
@@ -48,9 +57,13 @@ def write_chunk(
     columns |= {name: pa.array(getattr(scores, name).ravel(), from_pandas=True) for name in NUMBERS}
     columns |= {name: pa.array(flag == 1, mask=flag < 0) for name in FLAGS for flag in [getattr(scores, name).ravel()]}
     columns["status"] = pa.DictionaryArray.from_arrays(np.asarray(scores.status).ravel(), STATUSES)
+    columns |= {
+        name: pa.array(a.ravel(), from_pandas=True) for name in ACCURACIES if (a := getattr(scores, name)) is not None
+    }
+    table = pa.table(columns, metadata={"seconds": json.dumps(seconds.tolist())})
     with atomic(folder.chunk_path(chunk)) as file:
         few_values = [name for name in columns if name not in NUMBERS]
-        pq.write_table(pa.table(columns), file, use_dictionary=few_values, write_statistics=[*settings, "replicate"])
+        pq.write_table(table, file, use_dictionary=few_values, write_statistics=[*settings, "replicate"])
 
 
 def read_chunk(folder: Folder, chunk: Chunk, replicates: int, columns: list[str] | None = None) -> pa.Table:
@@ -58,8 +71,15 @@ def read_chunk(folder: Folder, chunk: Chunk, replicates: int, columns: list[str]
     path = folder.chunk_path(chunk)
     try:
         with pq.ParquetFile(path) as file:
-            table = file.read(columns, use_threads=False)
+            table = file.read(
+                columns and [name for name in columns if name in file.schema_arrow.names], use_threads=False
+            )
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"{path} is damaged ({error}). Delete it and run the study again to restore it.") from None
     width = table.num_rows // (chunk.stop - chunk.start)
     return table.slice(0, width * (min(chunk.stop, replicates) - chunk.start))
+
+
+def read_seconds(folder: Folder, chunk: Chunk) -> list[float]:
+    """Each method's seconds per replicate in the chunk."""
+    return json.loads(pq.read_schema(folder.chunk_path(chunk)).metadata[b"seconds"])

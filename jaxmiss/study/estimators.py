@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array
 
 from jaxmiss.errors import InputError, check_choice, listing, suggestion
-from jaxmiss.kernels.estimands import Estimates
+from jaxmiss.kernels.estimands import Coefficients, Estimates
 from jaxmiss.kernels.numerics import links
 from jaxmiss.kernels.numerics.links import Link
 from jaxmiss.kernels.numerics.status import Status, require
 from jaxmiss.kernels.numerics.student import critical_value
-from jaxmiss.study.methods import METHODS, Design, Method, Sample
+from jaxmiss.study.method import Design, Method, Sample
+from jaxmiss.study.methods import METHODS
 from jaxmiss.study.schema import parse
 from jaxmiss.study.user_code import Traced, describe, name_of
 
@@ -31,6 +32,8 @@ class Scores(NamedTuple):
     covered: Array
     rejected: Array
     status: Array
+    accuracy: Array | None  # these two in a logistic study, the same for every term
+    test_accuracy: Array | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Scorer:
     links: tuple[int, ...]
     level: float
     expects_errors: tuple[bool, ...] | bool = True
+    coefficients: tuple[int, ...] | None = None  # where the method's answer has a logistic model's, if it has all
 
     def __call__(self, key: Array, sample: Sample, truth: Array) -> Scores:
         answer, take, scales = (
@@ -59,7 +63,18 @@ class Scorer:
         covered = jnp.where(low <= high, (low <= truth) & (truth <= high), -1)
         rejected = jnp.where((low <= high) & (scales != Link.LOG), (low > 0) | (high < 0), -1)
         status = require(finite | (answer.status >= Status.NOT_CONVERGED), Status.NOT_IDENTIFIED, answer.status)
-        return Scores(estimate, error, df, low, high, covered.astype(jnp.int8), rejected.astype(jnp.int8), status)
+        flags = covered.astype(jnp.int8), rejected.astype(jnp.int8)
+        accuracies = [self._accuracy(answer.estimate, rows) for rows in (sample.complete, sample.test)]
+        return Scores(estimate, error, df, low, high, *flags, status, *accuracies)
+
+    def _accuracy(self, estimate: Array, rows: Array | None) -> Array | None:
+        estimands = self.design.estimands
+        if rows is None or not isinstance(estimands, Coefficients):
+            return None
+        share = (
+            jnp.nan if self.coefficients is None else estimands.accuracy(estimate[np.array(self.coefficients)], rows)
+        )
+        return jnp.full(len(self.take), share)
 
 
 class _UserMethod:
@@ -131,10 +146,23 @@ class Estimator:
         """The kernel for a scenario whose built-in terms are `names`, scored on those that have a `truth`."""
         scales = dict(zip(names, design.estimands.links.tolist(), strict=True))
         if self._builtin is not None:
+            if design.family not in self._builtin.families:
+                others = [name for name, method in METHODS.items() if design.family in method.families]
+                raise InputError(
+                    f"Method {self.name!r} does not apply to a {design.family} study. Choose from {listing(others)}."
+                )
             take = tuple(index for index, name in enumerate(names) if name in truth)
             if not take:
                 raise InputError(f"data.truth names none of the terms that {self.label!r} estimates: {listing(names)}.")
-            scorer = Scorer(self._builtin, design, take, tuple(scales[names[i]] for i in take), level)
+            scorer = Scorer(
+                self._builtin,
+                design,
+                take,
+                tuple(scales[names[i]] for i in take),
+                level,
+                True,
+                tuple(range(len(names))),
+            )
             return Bound(scorer, [names[i] for i in take], self._builtin.cells(design))
         if (design.n, design.p) not in self._user:
             self._user[design.n, design.p] = _UserMethod(self.label, self._function, self.options, design)
@@ -145,8 +173,9 @@ class Estimator:
                     f"Method {self.label!r} estimates {term!r}, whose true value is not known. "
                     f"{suggestion(term, truth)} Or state it in data.truth."
                 )
+        coefficients = tuple(map(user.terms.index, names)) if set(names) <= set(user.terms) else None
         used = tuple(scales.get(term, 0) for term in user.terms)
-        scorer = Scorer(user, design, tuple(range(len(used))), used, level, user.has_errors)
+        scorer = Scorer(user, design, tuple(range(len(used))), used, level, user.has_errors, coefficients)
         return Bound(scorer, user.terms, 6 * design.n * design.p, user.traced.fingerprint)
 
 

@@ -8,9 +8,9 @@ import pandas as pd
 import pyarrow as pa
 
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.study.estimates import STATUSES
+from jaxmiss.study.estimates import ACCURACIES, STATUSES
 
-COLUMNS = ["method", "term", "truth", "estimate", "std_error", "covered", "rejected", "status"]
+COLUMNS = ["method", "term", "truth", "estimate", "std_error", "covered", "rejected", "status", *ACCURACIES]
 
 
 def _status_codes(column: pa.ChunkedArray) -> np.ndarray:
@@ -47,6 +47,11 @@ class Tally:
         scored = status <= Status.UNRELIABLE
         error = np.where(scored, grid("estimate") - self._rows["truth"].to_numpy(), 0.0)
         variance = np.where(scored, grid("std_error") ** 2, 0.0)
+        self._add("absolute", np.abs(error))
+        for name in set(ACCURACIES) & set(table.column_names):
+            share = np.where(scored, grid(name), 0.0)
+            self._add(f"{name}2", share * share)
+            self._add(name, share)
         for name, values in {"e4": (error * error) ** 2, "e2": error * error, "e1": error}.items():
             self._add(name, values)
         for name, values in {"v2": variance * variance, "v1": variance}.items():
@@ -75,6 +80,11 @@ class Tally:
             for name, count in (("coverage", "covered"), ("power", "rejected")):
                 share = sums[count] / n
                 measures[name] = (share, np.sqrt(share * (1 - share) / n))
+            size = self._rows["truth"].abs().replace(0, np.nan).to_numpy()
+            measures["relative_error"] = sums["absolute"] / n / size, np.sqrt(variance("absolute", "e2") / n) / size
+            measures |= {
+                name: (sums[name] / n, np.sqrt(variance(name, f"{name}2") / n)) for name in ACCURACIES if name in sums
+            }
         columns = {"n_ok": scored, "n_failed": sums["not_converged"] + sums["not_identified"]}
         for name, (value, error) in measures.items():
             columns |= {name: value, f"{name}_mcse": error}

@@ -17,7 +17,7 @@ from jaxmiss.report import study_plots
 from jaxmiss.report.study_view import StudyView
 from jaxmiss.study import measures
 from jaxmiss.study.config import Config, plain
-from jaxmiss.study.estimates import read_chunk, settings_table
+from jaxmiss.study.estimates import read_chunk, read_seconds, settings_table
 from jaxmiss.study.folder import Folder
 from jaxmiss.study.plan import Plan
 
@@ -81,14 +81,27 @@ class StudyResult:
             for chunk, table in group:
                 tally.add(table, min(chunk.stop, self.replicates) - chunk.start)
             parts[scenario] = tally.summary()
-        table = pd.concat(parts).droplevel(1)
-        return pd.concat([self.scenarios.loc[table.index].reset_index(drop=True), table.reset_index(drop=True)], axis=1)
+        return self._with_settings(parts)
 
     @cached_property
     def estimates(self) -> pd.DataFrame:
         """Every estimate: a row per scenario, replicate, method and term."""
         self._require_chunks()
         return pa.concat_tables(read_chunk(self._folder, chunk, self.replicates) for chunk in self._chunks).to_pandas()
+
+    @cached_property
+    def timing(self) -> pd.DataFrame:
+        """Each method's seconds per replicate in each scenario, on one core and without compiling."""
+        self._require_chunks()
+        methods, parts = [method["label"] for method in self._record["config"]["methods"]], {}
+        for scenario, group in groupby(self._chunks, lambda chunk: chunk.scenario):
+            seconds, sizes = zip(*((read_seconds(self._folder, c), c.stop - c.start) for c in group), strict=True)
+            parts[scenario] = pd.DataFrame({"method": methods, "seconds": np.average(seconds, 0, sizes)})
+        return self._with_settings(parts)
+
+    def _with_settings(self, parts: dict[int, pd.DataFrame]) -> pd.DataFrame:
+        table = pd.concat(parts).droplevel(1)
+        return pd.concat([self.scenarios.loc[table.index].reset_index(drop=True), table.reset_index(drop=True)], axis=1)
 
     def _intervals(self, scenario: int, terms: list[str]) -> pd.DataFrame:
         """The scored intervals of `terms` in a scenario's first replicates."""
@@ -102,7 +115,7 @@ class StudyResult:
 
     @cached_property
     def view(self) -> StudyView:
-        return StudyView(self._record, self.summary, self.scenarios, self._intervals, self.complete)
+        return StudyView(self._record, self.summary, self.timing, self.scenarios, self._intervals, self.complete)
 
     def _term(self, term: str | None) -> str:
         known = list(self.summary["term"].unique())

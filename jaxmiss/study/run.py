@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from jaxmiss.batch.runner import Program, run_in_order, worker_count
@@ -79,20 +80,22 @@ def _compute(plan: Plan, folder: Folder, chunks: list[Chunk], workers: int, adva
         size = plan.scenarios[chunk.scenario].size
         return range(chunk.start // size * size, chunk.stop, size)
 
-    def compute(task: tuple[Chunk, int]) -> Scores:
+    def compute(task: tuple[Chunk, int]) -> tuple[Scores, np.ndarray]:
         chunk, start = task
-        scores = plan.scenarios[chunk.scenario].run(start)
-        return Scores(*(field[max(0, chunk.start - start) : chunk.stop - start] for field in scores))
+        scores, seconds = plan.scenarios[chunk.scenario].run(start)
+        return jax.tree.map(lambda field: field[max(0, chunk.start - start) : chunk.stop - start], scores), seconds
 
     tasks = ((chunk, start) for chunk in chunks for start in starts(chunk))
     with closing(run_in_order(compute, tasks, workers)) as blocks:
         for chunk in chunks:
-            parts = []
-            for block in islice(blocks, len(starts(chunk))):
+            parts, times = [], []
+            for block, seconds in islice(blocks, len(starts(chunk))):
                 parts.append(block)
+                times.append(seconds)
                 advance(len(block.estimate))
-            scores = Scores._make(map(np.concatenate, zip(*parts, strict=True)))
-            write_chunk(folder, chunk, settings[chunk.scenario], plan.scenarios[chunk.scenario].rows, scores)
+            scores = jax.tree.map(lambda *fields: np.concatenate(fields), *parts)
+            rows = plan.scenarios[chunk.scenario].rows
+            write_chunk(folder, chunk, settings[chunk.scenario], rows, scores, np.mean(times, axis=0))
 
 
 def run_study(

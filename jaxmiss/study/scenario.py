@@ -1,24 +1,27 @@
 """One cell of a study's grid, and the compiled programs that run a block of its replicates."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxmiss.batch.replicates import Blocked, block_size, stream
 from jaxmiss.batch.runner import Program, on_cpu, program
-from jaxmiss.errors import InputError, listing
-from jaxmiss.kernels.estimands import Estimands
+from jaxmiss.errors import InputError, check_choice, listing
+from jaxmiss.kernels.estimands import Coefficients, Estimands
 from jaxmiss.kernels.missing.ampute import ampute
+from jaxmiss.kernels.numerics.status import usable
 from jaxmiss.models import mechanism
 from jaxmiss.study import schema
 from jaxmiss.study.data_models import Source
 from jaxmiss.study.estimators import Estimator, Scores
-from jaxmiss.study.methods import Design, Sample
+from jaxmiss.study.method import Design, Sample
 from jaxmiss.tables.frames import select
 
 
@@ -26,11 +29,13 @@ from jaxmiss.tables.frames import select
 class _Generate:
     generate: Callable[[Array, Any], Array]
     monotone: bool
+    test: bool
 
     def __call__(self, key: Array, _: None, shared: tuple[Any, mechanism.Mechanism]) -> Sample:
         data_key, gap_key = jax.random.split(key)
         complete = self.generate(data_key, shared[0])
-        return Sample(complete, ampute(gap_key, complete, *shared[1], monotone=self.monotone).x)
+        test = self.generate(jax.random.fold_in(data_key, 1), shared[0]) if self.test else None
+        return Sample(complete, ampute(gap_key, complete, *shared[1], monotone=self.monotone).x, test)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -38,13 +43,46 @@ def _true_values(estimands: Estimands, mean: Array, cov: Array) -> Array:
     return estimands.values(mean, cov)
 
 
-def _estimands(columns: list[str], analysis: schema.Analysis) -> Estimands:
+@partial(jax.jit, static_argnums=0)
+def _table_coefficients(estimands: Coefficients, table: Array) -> Array:
+    fit = estimands.analyse(table)
+    return jnp.where(usable(fit.status), fit.estimate, jnp.nan)
+
+
+def _estimands(source: Source, analysis: schema.Analysis) -> Estimands | Coefficients:
     """By default the regression is of the last column on all the others."""
+    columns = source.columns
     response = select(columns, analysis.response or columns[-1], "analysis.response")[0]
+    if source.beta is not None or analysis.family == "logistic":
+        index = columns.index(str(response))
+        if analysis.predictors is not None or (
+            source.beta is not None and (response != "y" or analysis.family == "normal")
+        ):
+            raise InputError(
+                "A logistic study regresses its 0/1 response on all other columns, so [analysis] cannot change that."
+            )
+        if len(columns) < 2 or (source.moments is not None and index not in source.binary):
+            raise InputError(f"A logistic study needs covariates and a response of 0 and 1, which {response!r} is not.")
+        return Coefficients(len(columns), index, tuple(j for j in source.binary if j != index))
     predictors = [name for name in columns if name != response] if analysis.predictors is None else analysis.predictors
     if predictors and response in select(columns, predictors, "analysis.predictors"):
         raise InputError(f"analysis.predictors lists the response, {response!r}.")
     return Estimands(len(columns), columns.index(str(response)), tuple(map(columns.index, predictors)))
+
+
+def _gaps(columns: list[str], missing: schema.Missing, covariates: list[str] | None) -> mechanism.Mechanism:
+    """The mechanism. In a logistic study it may only remove `covariates`, and the response can drive it."""
+    settings = missing.model_dump()
+    if covariates is not None and missing.columns is None:
+        kept = (missing.drivers or covariates[:1]) if missing.mechanism in ("mar", "dropout") else []
+        settings["columns"] = [name for name in covariates if name not in kept] or covariates
+    try:
+        gaps = mechanism.plan(list(columns), **settings)
+    except InputError as error:
+        raise InputError(f"In [missing]: {error}") from None
+    if covariates is not None and not set(settings["columns"]) <= set(covariates):
+        raise InputError("missing.columns lists the response. A logistic study only removes covariates.")
+    return gaps
 
 
 class Scenario:
@@ -61,23 +99,30 @@ class Scenario:
     ) -> None:
         self.settings, self.source, self.missing, self.analysis = settings, source, missing, analysis
         self.estimators = estimators
-        columns = source.columns
-        try:
-            gaps = mechanism.plan(list(columns), **missing.model_dump())
-        except InputError as error:
-            raise InputError(f"In [missing]: {error}") from None
-        self.design = Design(
-            source.n, len(columns), tuple(sorted(gaps.columns.tolist())), _estimands(columns, analysis)
+        columns, estimands = source.columns, _estimands(source, analysis)
+        logistic = isinstance(estimands, Coefficients)
+        gaps = _gaps(columns, missing, [columns[j] for j in estimands.predictors] if logistic else None)
+        amputed = tuple(sorted(gaps.columns.tolist()))
+        drivers = tuple(
+            j for j, name in enumerate(columns) if j not in amputed and name in (missing.drivers or columns)
         )
+        self.design = Design(source.n, len(columns), amputed, drivers, estimands)
         self.names = self.design.estimands.names(columns)
         if len(set(self.names)) < len(self.names):
             raise InputError(f"The column names {listing(columns)} make two terms with one name. Rename a column.")
-        self.terms = dict.fromkeys([*(self.names if source.moments else []), *source.truth], np.nan)
+        for term in source.truth:
+            if term.partition("[")[0] in ("mean", "var", "cor"):
+                check_choice("term in data.truth", term, self.names)
+        self.terms = dict.fromkeys(
+            [*(self.names if source.moments or source.beta is not None else []), *source.truth], np.nan
+        )
         self.methods = [estimator.bind(self.design, self.names, self.terms, analysis.level) for estimator in estimators]
         self.size = block_size(24 * source.n * len(columns))
         if not on_cpu():
             self.size = min(self.size, 1 << (study.replicates - 1).bit_length())
-        self._generate = Blocked(_Generate(source.generate, missing.mechanism == "dropout"), self.size, self.size)
+        self._generate = Blocked(
+            _Generate(source.generate, missing.mechanism == "dropout", logistic), self.size, self.size
+        )
         self._shared = source.parameters, gaps
         self.values = {
             "data": source.values,
@@ -88,13 +133,17 @@ class Scenario:
 
     @cached_property
     def truth(self) -> dict[str, float]:
-        known = {}
-        if self.source.moments is not None:
-            values = np.asarray(_true_values(self.design.estimands, *self.source.moments))
-            if not np.isfinite(values).all():
-                raise InputError("The regression's predictors are collinear. Choose others with analysis.predictors.")
-            known = dict(zip(self.names, values.tolist(), strict=True))
-        return known | self.source.truth
+        source, estimands = self.source, self.design.estimands
+        values = source.beta
+        if isinstance(estimands, Coefficients) and source.table is not None:
+            values = np.asarray(_table_coefficients(estimands, source.table))
+        elif source.moments is not None:
+            values = np.asarray(_true_values(estimands, *source.moments))
+        if values is not None and not np.isfinite(values).all():
+            raise InputError(
+                "The regression has no true value: its predictors are collinear, or separate the response."
+            )
+        return ({} if values is None else dict(zip(self.names, values.tolist(), strict=True))) | source.truth
 
     def _lanes(self, cells: int) -> int:
         return min(self.size, block_size(8 * cells))
@@ -124,19 +173,29 @@ class Scenario:
         result = [program(self._generate, self._data_stream, start, None, self._shared)]
         for method, key, truth in zip(self.methods, self._streams, self._truths, strict=True):
             blocked = Blocked(method.scorer, self.size, self._lanes(method.cells))
-            result.append(program(blocked, key, start, Sample(shape, shape), truth))
+            result.append(
+                program(
+                    blocked,
+                    key,
+                    start,
+                    Sample(shape, shape, shape if self.design.family == "logistic" else None),
+                    truth,
+                )
+            )
         return result
 
     def samples(self, start: int) -> Sample:
         """The data of the block that begins at replicate `start`, a multiple of `size`."""
         return self.programs[0](self._data_stream, np.int64(start), None, self._shared)
 
-    def run(self, start: int) -> Scores:
-        """That block's scores (size, terms of all methods)."""
-        samples = self.samples(start)
-        parts = zip(self.programs[1:], self._streams, self._truths, strict=True)
-        scores = [run(key, np.int64(start), samples, truth) for run, key, truth in parts]
-        return jax.tree.map(lambda *fields: np.concatenate(fields, axis=1), *scores)
+    def run(self, start: int) -> tuple[Scores, np.ndarray]:
+        """That block's scores (size, terms of all methods), and each method's seconds per replicate."""
+        samples, scores, clock = self.samples(start), [], []
+        for run, key, truth in zip(self.programs[1:], self._streams, self._truths, strict=True):
+            clock.append(time.perf_counter())
+            scores.append(run(key, np.int64(start), samples, truth))
+        seconds = np.diff([*clock, time.perf_counter()]) / self.size
+        return jax.tree.map(lambda *fields: np.concatenate(fields, axis=1), *scores), seconds
 
     @property
     def description(self) -> dict[str, Any]:
@@ -155,6 +214,6 @@ class Scenario:
         pair = sorted([*amputed, *self.design.kept.tolist()][:2])
         slopes = sorted(self.design.estimands.predictors, key=lambda j: j not in amputed)[:1]
         wanted = [f"mean[{first}]", f"var[{first}]", f"cor[{','.join(columns[j] for j in pair)}]"]
-        wanted += [columns[j] for j in slopes]
+        wanted += [columns[j] for j in slopes] if self.design.family == "normal" else [first, *self.names[:6]]
         scored = [term for term in wanted if any(term in method.terms for method in self.methods)]
         return list(dict.fromkeys(scored + [m.terms[0] for m in self.methods if not set(m.terms) & set(scored)]))

@@ -1,7 +1,7 @@
 """The sections of a study file, and errors that name the key at fault."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -22,6 +22,7 @@ class Section(BaseModel):
 
 
 class Analysis(Section):
+    family: Literal["normal", "logistic"] | None = None
     response: str | None = None
     predictors: list[str] | None = None
     level: Annotated[float, Field(ge=0.5, le=0.9999)] = 0.95
@@ -35,7 +36,7 @@ class Missing(Section):
     mechanism: str = "mcar"
     rate: float | list[float]
     columns: Names | None = None
-    drivers: Names | None = None
+    drivers: Names | dict[str, float] | None = None
     strength: float = 1.0
 
 
@@ -52,6 +53,12 @@ class NormalData(Data):
     columns: Names | None = None
 
 
+class LogisticData(NormalData):
+    beta: list[Number]
+    binary: dict[str, Annotated[float, Field(gt=0, lt=1)]] = {}
+    shift: dict[str, dict[str, Number]] = {}
+
+
 class TableData(Data):
     path: str | None = None
     frame: Any = None
@@ -60,6 +67,7 @@ class TableData(Data):
     separator: str | None = None
     decimal: str | None = None
     encoding: str = "utf-8-sig"
+    skip: int | None = None
     text: list[str] = []
 
 

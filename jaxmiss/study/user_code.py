@@ -17,7 +17,7 @@ def name_of(function: Callable[..., Any]) -> str:
 
 def describe(settings: dict[str, Any]) -> dict[str, Any]:
     """A user function's settings as JSON values. Any that is an object is covered by the fingerprint instead."""
-    return json.loads(json.dumps(settings, default=name_of))
+    return json.loads(json.dumps(settings, default=lambda v: v.tolist() if hasattr(v, "tolist") else name_of(v)))
 
 
 class Traced:

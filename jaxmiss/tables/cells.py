@@ -57,10 +57,15 @@ def parse_column(column: pd.Series, mark: str, missing: list[str], as_text: bool
         values = values.mask(values.isin([float(code.replace(",", ".")) for code in missing if is_number(code)]))
         whole = values.notna().all() and cells.str.fullmatch("[+-]?[0-9]{1,15}").all()
         return values.astype(int) if whole else values
-    stray = stray_text(cells.str.replace(mark, ".").where(numeric, "?" + cells))
+    stray = stray_text(cells.str.replace(mark, ".").where(numeric, cells))
     measured = cells.nunique() > 10 and cells.str.fullmatch(_pattern(".,") + " [^0-9 ]{1,6}").all()  # 39.1 mm
     if len(stray) or measured or (numeric | cells.str.fullmatch(_FORMATTED)).mean() > 0.5:
         line = cells.index[~numeric][0]
+        if line == column.index[0] and not any(map(str.isdigit, cells[line])) and numeric.iloc[1:].all():
+            raise InputError(
+                f"Column {column.name!r} holds numbers, but line {line} has {cells[line]!r}. If that line is the header, "
+                f"give skip={line - 1}; if it holds units, remove it; otherwise correct the cell or list it in `missing`."
+            )
         raise InputError(
             f"Column {column.name!r} holds numbers, but line {line} has {cells[line]!r} (the decimal mark is "
             f"{mark!r}). Correct the cell, list it in `missing`, or list the column in `text`."

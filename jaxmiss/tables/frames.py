@@ -9,7 +9,8 @@ import pandas as pd
 from jaxmiss.errors import InputError, check_choice, listing
 
 MAX_CELLS = 200_000_000
-MAX_LEVELS = 30
+FEW_LEVELS = 30
+_BELOW_LIMIT = r"(?i)[<>≤≥]=? ?[0-9.,]+|n\.?d\.?|<? ?(?:blq|bql|bdl|l?lo[dq])"  # a laboratory's marks
 LARGEST = 1e60  # fourth powers of the values must stay within float64
 
 Kind = Literal["number", "category", "other"]
@@ -62,8 +63,10 @@ def stray_text(column: pd.Series) -> pd.Series:
     """The cells that are not numbers in a column of text that is mostly numbers. Otherwise nothing."""
     cells = column.dropna()
     codes, distinct = pd.factorize(cells)
-    is_number = pd.to_numeric(pd.Series(distinct.astype(str), dtype=object), errors="coerce").notna().to_numpy()
-    mostly = is_number[codes].sum() * 2 > len(cells) or is_number.sum() * 2 > len(distinct)
+    distinct = pd.Series(distinct.astype(str), dtype=object)
+    is_number = pd.to_numeric(distinct, errors="coerce").notna().to_numpy()
+    measured = is_number | (distinct.str.fullmatch(_BELOW_LIMIT).to_numpy(bool) & is_number.any())
+    mostly = measured[codes].sum() * 2 > len(cells) or measured.sum() * 2 > len(distinct)
     return cells[~is_number[codes] & mostly]
 
 
@@ -82,7 +85,7 @@ def kind(column: pd.Series) -> Kind:
             )
     if inferred in ("string", "boolean", "categorical"):
         levels = column.nunique()
-        if levels <= 2 or levels <= min(MAX_LEVELS, column.count() / 2):
+        if levels <= 2 or levels <= column.count() / (2 if levels <= FEW_LEVELS or inferred == "categorical" else 4):
             return "category"
     return "other"
 
@@ -118,17 +121,22 @@ def level_codes(column: pd.Series) -> tuple[np.ndarray, int]:
     return codes, len(levels)
 
 
-def predictors(frame: pd.DataFrame, names: list[Hashable]) -> tuple[np.ndarray, list[Hashable]]:
-    """Numbers as they are and complete categories as indicators, with the name behind each column."""
-    parts, sources = [np.empty((len(frame), 0))], []
+def predictors(frame: pd.DataFrame, names: list[Hashable], limit: int) -> tuple[np.ndarray, list[Hashable]]:
+    """Numbers as they are and categories as indicators, NaN in the gaps, with the name behind each column."""
+    categories = {name: level_codes(frame[name]) for name in names if kind(frame[name]) == "category"}
+    widths = {name: max(1, categories[name][1] - 1) if name in categories else 1 for name in names}
+    if sum(widths.values()) > limit:
+        widest = max(widths, key=widths.__getitem__)
+        cause = f", of which {widest!r} makes {widths[widest]} with its levels" if widths[widest] > 1 else ""
+        raise InputError(f"The model has {sum(widths.values())} columns{cause}; the limit is {limit}. Choose fewer.")
+    parts = [np.empty((len(frame), 0))]
     for name in names:
-        if kind(frame[name]) == "category":
-            codes, count = level_codes(frame[name])
-            parts.append(codes[:, None] == np.arange(1, count))
+        if name in categories:
+            codes = categories[name][0][:, None]
+            parts.append(np.where(codes < 0, np.nan, codes == 1 + np.arange(widths[name])))
         else:
             parts.append(numbers(frame, [name]))
-        sources += [name] * parts[-1].shape[1]
-    return np.hstack(parts), sources
+    return np.hstack(parts), [name for name in names for _ in range(widths[name])]
 
 
 def bucket(n: int) -> int:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_choice, listing
+from jaxmiss.errors import InputError, check_choice, check_integer, listing
 from jaxmiss.tables.cells import MISSING_MARKS, decimal_mark, is_number, parse_column
 from jaxmiss.tables.frames import select
 
@@ -29,11 +29,15 @@ class _Layout(NamedTuple):
     evidence: int  # how many sampled rows have the header's number of fields
 
 
-def _layout(content: str, separator: str) -> _Layout:
+def _layout(content: str, separator: str, skip: int | None) -> _Layout:
     """Find the header: the first row that has the usual number of fields and names every column in use."""
     reader = csv.reader(io.StringIO(content[:10_000_000]), delimiter=separator)
     filled = (([cell.strip() for cell in row], reader.line_num) for row in reader if "".join(row).strip())
     rows = list(islice(filled, SAMPLE_ROWS))
+    if skip is not None:
+        rows = [(row, line) for row, line in rows if line > skip]
+        if rows:
+            return _Layout(separator, *rows[0], 0, sum(len(row) == len(rows[0][0]) for row, _ in rows))
     if not rows:
         return _Layout(separator, [], 0, 0, 0)
     width, evidence = max(Counter(len(row) for row, _ in rows).items(), key=lambda item: item[::-1])
@@ -48,8 +52,8 @@ def _layout(content: str, separator: str) -> _Layout:
     return _Layout(separator, [], 0, 0, evidence if width > 1 else 0)
 
 
-def _choose_layout(content: str, separator: str | None) -> _Layout:
-    layouts = [_layout(content, choice) for choice in ([separator] if separator else SEPARATORS)]
+def _choose_layout(content: str, separator: str | None, skip: int | None) -> _Layout:
+    layouts = [_layout(content, choice, skip) for choice in ([separator] if separator else SEPARATORS)]
 
     def merit(layout: _Layout) -> tuple[bool, bool, int, bool]:
         # Decimal commas make a file look comma-separated too, but then its first row of numbers is the header.
@@ -64,9 +68,10 @@ def _choose_layout(content: str, separator: str | None) -> _Layout:
     best = max(layouts, key=merit)
     names = [name for name in best.header if name]
     numeric = [name for name in names if is_number(name) or name.casefold() in MISSING_MARKS]
-    if not names or len(numeric) == len(names) or (numeric and best.title_lines):
+    if not names or (skip is None and (len(numeric) == len(names) or (numeric and best.title_lines))):
         raise InputError(
-            "Found no header: a row above the data that names every column, with as many fields as the data rows."
+            "Found no header: a row above the data that names every column, with as many fields as the data rows. "
+            "If its names are numbers, give `skip`, the number of lines above it."
         )
     repeated = [name for name, count in Counter(names).items() if count > 1]
     if repeated:
@@ -95,19 +100,22 @@ def _cells(content: str, layout: _Layout) -> pd.DataFrame:
 
 
 def _refuse_total(frame: pd.DataFrame) -> None:
-    """A spreadsheet's closing row of totals would pass for one more, very large, observation."""
-    numbers, words = frame.select_dtypes("number").dropna(axis=1, how="all"), frame.select_dtypes(exclude="number")
-    last = numbers.iloc[-1].dropna()
-    adds_up = len(frame) > 5 and len(last) > 1 and last.max() > 1 and np.allclose(last, numbers[last.index][:-1].sum())
-    labels = [column.str.lower().str.rstrip(":").isin(TOTAL_LABELS) for _, column in words.items()]
-    if adds_up or any(label.iloc[-1] and label.sum() == 1 for label in labels):
-        raise InputError(f"Line {frame.index[-1]} looks like a row of totals, not an observation. Remove it.")
+    """A spreadsheet's row of totals would pass for one more, very large, observation."""
+    numbers, words = frame.select_dtypes("number"), frame.select_dtypes(exclude="number")
+    labelled = [column.index[column.str.lower().str.rstrip(":").isin(TOTAL_LABELS)] for _, column in words.items()]
+    named = [lines[0] for lines in labelled if len(lines) == 1]
+    for line in [*named, frame.index[-1]]:
+        row, others = numbers.loc[line].dropna(), numbers.drop(line)
+        sums, means = (np.isclose(row, figure[row.index], rtol=1e-3) for figure in (others.sum(), others.mean()))
+        unnamed_total = len(frame) > 5 and len(row) > 1 and row.max() > 1 and sums.all()
+        if unnamed_total or (line in named and len(row) and (sums | means).mean() >= 0.5):
+            raise InputError(f"Line {line} looks like a row of totals, not an observation. Remove it.")
 
 
 def _parse(
-    content: str, separator: str | None, decimal: str | None, missing: list[str], text: Iterable[str]
+    content: str, separator: str | None, skip: int | None, decimal: str | None, missing: list[str], text: Iterable[str]
 ) -> pd.DataFrame:
-    layout = _choose_layout(content, separator)
+    layout = _choose_layout(content, separator, skip)
     cells = _cells(content, layout)
     filled = (cells != "").to_numpy(bool)
     if not filled.any():
@@ -136,6 +144,7 @@ def read_table(
     separator: str | None = None,
     decimal: str | None = None,
     encoding: str = "utf-8-sig",
+    skip: int | None = None,
     missing: Iterable[str | float] = (),
     text: Iterable[str] = (),
 ) -> pd.DataFrame:
@@ -144,18 +153,20 @@ def read_table(
     The separator, the decimal mark and title rows above the header are recognised; where the file is ambiguous,
     the error names the option that settles it. Empty cells, ``NA``, ``NaN``, ``N/A`` and a lone dot are missing,
     and `missing` adds other marks, such as -99. Columns of numbers become numeric unless listed in `text`.
-    ``frame.attrs["notes"]`` says what was skipped.
+    `skip` is the number of lines above the header. ``frame.attrs["notes"]`` says what was skipped.
     """
     path = Path(path)
     if decimal is not None:
         check_choice("decimal mark", decimal, (".", ","))
     if separator is not None and (not isinstance(separator, str) or len(separator) != 1):
         raise InputError(f"separator must be one character, not {separator!r}.")
+    if skip is not None:
+        check_integer("skip", skip, 0, SAMPLE_ROWS // 2)
     marks = [str(mark) for mark in ([missing] if isinstance(missing, str | int | float) else missing)]
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"It is larger than the limit of {MAX_BYTES:,} bytes.")
-        return _parse(path.read_text(encoding), separator, decimal, marks, text)
+        return _parse(path.read_text(encoding), separator, skip, decimal, marks, text)
     except UnicodeError:
         raise InputError(
             f"{path} is not text in the encoding {encoding!r}. Save it as UTF-8 CSV, or give `encoding`, such as "

@@ -4,7 +4,6 @@ import jax
 import numpy as np
 
 from jaxmiss import kernels
-from jaxmiss.kernels.missing.augmentation import augment
 from tests import oracles
 
 
@@ -44,7 +43,7 @@ def test_imputations_follow_the_exact_posterior_predictive():
     x = oracles.normal_data(0, 16, 2)
     x[10:, 1] = np.nan
     incomplete = np.array([1])
-    chain = augment(jax.random.key(0), x, kernels.normal_em(x, incomplete), 20_000, incomplete)
+    chain = kernels.multiple_impute(jax.random.key(0), x, 20_000, incomplete)
     design = np.c_[np.ones(16), x[:, 0]]
     slopes, (squares,), *_ = np.linalg.lstsq(design[:10], x[:10, 1])
     df = 10 - 1  # the Jeffreys prior on the joint covariance gives one more than least squares

@@ -123,13 +123,38 @@ def test_imputations_are_a_sequence_that_pools_any_fit(air):
     assert imputations.fit(jm.listwise).tidy().loc["mean[Wind]", "between"] == 0
 
 
-def test_sparse_data_are_imputed_with_a_ridge():
-    apart = oracles.normal_frame(0, 200, 4)
-    apart.loc[:99, "x1"], apart.loc[100:, "x2"] = np.nan, np.nan
-    imputations = jm.multiple_impute(apart)
-    assert "Never observed together" in imputations.notes[0]
-    assert "ridge" in imputations.notes[1]
+def test_columns_never_seen_together_are_flagged_and_blur_no_other_relation():
+    data = oracles.normal_frame(0, 250, 4)
+    data["x4"] = (data["x3"] + 0.05 * data["x4"]).mask(data.index % 2 == 0)
+    data.loc[:124, "x1"], data.loc[125:, "x2"] = np.nan, np.nan
+    with pytest.warns(jm.FitWarning, match="Never observed together.*ridge"):
+        imputations = jm.multiple_impute(data)
+    assert imputations.status == "unreliable"
     assert max(frame.abs().max(axis=None) for frame in imputations) < 8
+    spread = np.mean([(frame["x4"] - frame["x3"]).std() for frame in imputations])
+    assert spread == pytest.approx((data["x4"] - data["x3"]).std(), rel=0.1)
+
+
+def test_hot_deck_tells_unordered_levels_apart():
+    rng = np.random.default_rng(0)
+    level = rng.integers(3, size=1000)
+    data = pd.DataFrame(np.array([[0, 0], [3, 0], [0, 3]])[level] + rng.normal(size=(1000, 2)), columns=["x", "y"])
+    data["level"] = pd.Series(np.array(["A", "B", "C"])[level]).mask(data.index < 400)
+    means = jm.impute(data, "hot_deck").iloc[:400].groupby("level").mean()
+    assert_allclose(means, [[0, 0], [3, 0], [0, 3]], atol=0.35)
+
+
+def test_many_levels_are_a_predictor_and_an_empty_row_is_no_obstacle():
+    rng = np.random.default_rng(0)
+    site = np.arange(400) % 31
+    y = site + 0.1 * rng.normal(size=400)
+    data = pd.DataFrame(
+        {"site": [f"s{s}" for s in site], "y": np.where((site > 15) & (np.arange(400) < 200), np.nan, y)}
+    )
+    filled = jm.impute(data.reindex(range(401)), "regression")
+    assert_allclose(filled["y"][:400], y, atol=0.5)
+    assert filled.isna().sum().tolist() == [1, 0]
+    assert jm.ampute(data.dropna().reindex(range(401)), columns="y").attrs["missing_rate"]["y"] < 0.4
 
 
 def test_bad_input_is_named(air):

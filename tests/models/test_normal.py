@@ -68,6 +68,11 @@ def test_a_duplicated_column_is_named_and_estimates_stay_finite(air):
     assert_allclose(fit.bse[plain.params.index], plain.bse, rtol=1e-2)
 
 
+def test_a_column_with_a_handful_of_values_is_unreliable(air):
+    with pytest.warns(jm.FitWarning, match="'Ozone' have so few values"):
+        assert jm.normal(air.assign(Ozone=air["Ozone"].where(air.index < 12))).status == "unreliable"
+
+
 def test_too_few_steps_are_reported(air):
     with pytest.warns(jm.FitWarning, match="max_iterations"):
         assert jm.normal(air, max_iterations=2, standard_errors=False).status == "not_converged"
@@ -102,6 +107,7 @@ def test_littles_test_without_gaps_says_so(air):
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), {}, "twice"),
         ({"a": [1, 2, 3], "b": ["u", "v", "u"]}, {}, "'b' is not numeric"),
         ({"a": ["1.5", "n.d.", "2", "3"]}, {}, "row 1 holds 'n.d.'"),
+        ({"a": ["n.d.", "n.d.", "<0.1", "0.5"]}, {}, "row 0 holds 'n.d.'"),
         ({"age": [1, 2, 3]}, {"columns": "Age"}, "Did you mean 'age'"),
         ({"a": [1, 1, 1]}, {}, "two different"),
         ({"a": [1, 2, 1e200]}, {}, "Rescale"),

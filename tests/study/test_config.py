@@ -33,6 +33,8 @@ def changed(config, key, value):
         ("methods", [lambda key, x: x.mean(0)], "must return a dict"),
         ("methods", [lambda key, x: {"mean[x1]": np.nanmean(np.asarray(x))}], "jax.numpy"),
         ("methods", [lambda key, x: {"mean[x1]": x[~jnp.isnan(x)].mean()}], "mask rows"),
+        ("data.truth", {"var[X1]": 1}, r"Did you mean 'var\[x1\]'"),
+        ("data", {"model": lambda key, n: jnp.ones((n, 3)), "n": 9, "truth": lambda a: {}}, "function of the settings"),
         ("data.model", "norml", "Did you mean 'normal'"),
         ("data.corelation", 0.5, "data.corelation.*'correlation'"),
         ("data.correlation", -0.9, "above -0.5"),
@@ -95,6 +97,11 @@ def test_toml_forms(tmp_path):
         path.write_text(content)
         with pytest.raises(jm.InputError, match=message):
             jm.run_study(path)
+
+
+def test_arrays_reach_a_users_function_as_arrays(config):
+    entry = {"function": lambda key, x, w: {"mean[x1]": (x @ w).mean()}, "w": np.ones(3), "name": "mine"}
+    assert Plan(config | {"methods": [entry]}).record()["config"]["methods"][0]["w"] == [1, 1, 1]
 
 
 def test_a_method_listed_twice_is_labelled_by_its_options(config):

@@ -7,8 +7,9 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxmiss as jm
-from jaxmiss.study.methods import METHODS
+from jaxmiss.study.methods import METHODS as ALL
 
+METHODS = [name for name, method in ALL.items() if "normal" in method.families]
 REPLICATES = 3000
 
 

@@ -131,6 +131,7 @@ def test_a_format_1_folder_opens_whole(tmp_path):
     pd.testing.assert_frame_equal(stored.summary[list(written)], written)
     assert (stored.complete, len(stored.estimates), stored.config["seed"]) == (True, 2 * 5 * 2 * 7, 1)
     assert "mean[x1]" in stored.table()
+    assert (stored.timing["seconds"] > 0).all()
     stored.plot(), stored.zip_plot()
     (tmp_path / "study.json").write_text('{"format_version": 99}')
     with pytest.raises(jm.InputError, match="newer jaxmiss"):

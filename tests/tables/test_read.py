@@ -44,6 +44,8 @@ def test_ways_of_saving_give_the_clean_result(read, content):
 
 
 def test_options(read):
+    assert list(read("Sales,,\nid,2019,2020\n1,2,3\n", skip=1)) == ["id", "2019", "2020"]
+    assert len(read("rating,n\nGood,5\nPoor,8\nAverage,1\n")) == 3
     assert read("a;b\n1,234;-99\n2,345;1\n", decimal=",", missing=[-99]).fillna(0).to_numpy().tolist() == [
         [1.234, 0],
         [2.345, 1],
@@ -73,6 +75,8 @@ def test_numbers_survive_a_round_trip(read):
         ("a,b\nx,1\ny,2\nTotal,3\n", "Line 4 looks like a row of totals"),
         ("a,b\n" + "1,2\n" * 6 + "6,12\n", "row of totals"),
         ("a,b\n" + "".join(f"1,{i}.5 mm\n" for i in range(12)), "'0.5 mm'"),
+        ("a,b\nx,1\ny,2\nTotal,3\nSource: survey,\n", "Line 4 looks like"),
+        ("Penguins, Palmer\nx,y\n1,2\n3,4\n", "skip=1"),
         ("a,,c\n1,2,3\n4,5,6\n", "no header"),
         ('a,b\n1,"2\n3,4\n', "Cannot read"),
         ("é,b\n1,2\n".encode("cp1252"), "encoding"),

@@ -3,8 +3,8 @@
     E step: the expected sum and cross-product of r = x - mean, given each row's observed values.
     M step: mean += E[r];  cov = (E[r r'] - E[r] E[r]') with divisor n.
 
-The fit runs on standardised columns. A ridge of v adds the log prior -v (log det cov + tr inv(cov)) / 2
-there, as if v more rows had shown uncorrelated columns.
+The fit runs on standardised columns. A ridge of v rows with variances D adds the log prior
+-v (log det cov + tr(D inv(cov))) / 2 there, as if v more rows had shown uncorrelated columns.
 """
 
 from functools import partial
@@ -23,6 +23,12 @@ from jaxmiss.kernels.numerics.scaling import standardise
 from jaxmiss.kernels.numerics.status import Status, require
 
 COLLINEAR = 1e-7  # of 1 - R^2; the information's condition number is its inverse square
+THIN = 15  # observed values beyond the number of columns; with fewer, intervals cover well under 90%
+
+
+class Ridge(NamedTuple):
+    rows: Array
+    variances: Array  # (p,)
 
 
 class NormalEM(NamedTuple):
@@ -50,6 +56,11 @@ def loglik(mean: Array, cov: Array, x: Array) -> Array:
     return rows.expect(layout, model).loglik - seen.sum(0) @ jnp.log(scale)
 
 
+def thin_columns(pairs: Array, nobs: Array) -> Array:
+    """The incomplete columns (p,) with too few values for large-sample standard errors."""
+    return (pairs.diagonal() < nobs) & (pairs.diagonal() < len(pairs) + THIN)
+
+
 def _information_sums(columns: Array, incomplete: Array, mean: Array, cov: Array) -> Array:
     p, n = columns.shape
     length = max(rows.block_length(n, 2 * p * p), min(n, 256))
@@ -68,7 +79,7 @@ def normal_em(
     incomplete: Array | None = None,
     *,
     start: tuple[Array, Array] | None = None,
-    ridge: ArrayLike | None = None,
+    ridge: Ridge | None = None,
     tolerance: ArrayLike = 1e-9,
     max_iterations: int = 1000,
     accelerate: bool = True,
@@ -96,7 +107,9 @@ def normal_em(
     guess = jnp.where(jnp.eye(p, dtype=bool), 1.0, products / (pairs + p))
 
     def penalty(model: Gaussian) -> Array | float:
-        return 0.0 if ridge is None else -(model.logdet + jnp.trace(model.precision)) * ridge / 2
+        return (
+            0.0 if ridge is None else -(model.logdet + jnp.diagonal(model.precision) @ ridge.variances) * ridge.rows / 2
+        )
 
     def step(theta: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         mean, cov = theta
@@ -109,7 +122,11 @@ def normal_em(
         count = nobs + empty_rows
         shift = sums.total / count
         scatter = (sums.cross + sums.cross.T) / 2 + empty_rows * cov - count * jnp.outer(shift, shift)
-        updated = scatter / count if ridge is None else (scatter + ridge * jnp.eye(p)) / (count + ridge)
+        updated = (
+            scatter / count
+            if ridge is None
+            else (scatter + jnp.diag(ridge.rows * ridge.variances)) / (count + ridge.rows)
+        )
         return sums.loglik + penalty(model), (mean + shift, updated)
 
     units = jnp.outer(scaling.scale, scaling.scale)
@@ -127,9 +144,8 @@ def normal_em(
     mean, cov = em.params
     model = Gaussian.of(mean, cov)
     unexplained = gaussian.unexplained(cov, model.precision)
-    informed = (pairs > 0).all() | (ridge is not None and jnp.asarray(ridge) > 0)
-    identified = scaling.varies.all() & (unexplained > COLLINEAR).all() & informed
-    status = require(identified, Status.NOT_IDENTIFIED, em.status)
+    informed = (scaling.varies.all() & (pairs > 0).all()) | (ridge is not None and ridge.rows > 0)
+    status = require(informed & (unexplained > COLLINEAR).all(), Status.NOT_IDENTIFIED, em.status)
 
     cov_params = rate = None
     if standard_errors:
@@ -138,13 +154,14 @@ def normal_em(
         else:
             sums = _information_sums(columns, incomplete, mean, cov)
         if ridge is not None:
-            sums = sums + information.ridge_sums(model.precision, jnp.asarray(ridge))
+            sums = sums + information.ridge_sums(model.precision, *ridge)
         observed = information.assemble(sums, p)
         identity = jnp.eye(observed.shape[0])
         rate = linalg.dominant_eigenvalue(identity - gaussian.sampling_cov(cov, nobs) @ observed)
         # A covariance that no row informs has a zero row here, and must not spoil the others.
         inverse, logdet = linalg.inverse(observed + identity * (jnp.diagonal(observed) == 0))
         status = require(jnp.isfinite(logdet) | (em.status > 0), Status.NOT_IDENTIFIED, status)
+        status = require(~thin_columns(pairs, nobs).any(), Status.UNRELIABLE, status)
         factor = jnp.concatenate([scaling.scale, linalg.vech(units)])
         cov_params = jnp.where(jnp.isfinite(logdet), inverse * jnp.outer(factor, factor), jnp.nan)
 

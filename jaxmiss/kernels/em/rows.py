@@ -40,10 +40,13 @@ def incomplete_columns(incomplete: Array | None, p: int) -> Array:
     return jnp.asarray(incomplete if len(incomplete) else [0], dtype=jnp.int32)
 
 
-def as_block(columns: Array, incomplete: Array) -> Block:
-    """`columns` (p, n) with NaN as one block. A NaN outside `incomplete` stays, and spoils the result."""
+def as_block(columns: Array, incomplete: Array, real: Array | None = None) -> Block:
+    """`columns` (p, n) with NaN as one block. A NaN outside `incomplete` stays, and spoils the result.
+
+    Rows count as empty if they are all NaN or, given `real` (n,), where that is false.
+    """
     absent = jnp.isnan(columns)
-    empty = absent.all(0)
+    empty = absent.all(0) if real is None else ~real
     listed = (jnp.arange(columns.shape[0])[:, None] == incomplete).any(1)
     gaps = absent & listed[:, None] & ~empty
     return Block(jnp.where(gaps | empty, 0.0, columns), gaps, 1.0 - empty)
@@ -67,7 +70,7 @@ def block_length(n: int, cells_per_row: int) -> int:
 def split(a: Array, length: int) -> Array:
     """(..., n) as (blocks, ..., length), padded with zeros."""
     a = jnp.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, -a.shape[-1] % length)])
-    return jnp.moveaxis(a.reshape(*a.shape[:-1], -1, length), -2, 0)
+    return jnp.moveaxis(a.reshape(*a.shape[:-1], a.shape[-1] // length, length), -2, 0)
 
 
 def _slots(gaps: Array, width: int) -> Array:
@@ -83,24 +86,25 @@ def _slots(gaps: Array, width: int) -> Array:
     return jnp.where(slots < q, slots, q + jnp.arange(width, dtype=jnp.int32)[:, None])
 
 
-def arrange(columns: Array, incomplete: Array, *, tiered: bool = True) -> Rows:
+def arrange(columns: Array, incomplete: Array, real: Array | None = None, *, tiered: bool = True) -> Rows:
     """Lay out `columns` (p, n), which hold NaN only in the columns `incomplete` or in empty rows."""
     (p, n), q = columns.shape, incomplete.shape[0]
     widths = _widths(n, q) if tiered else []
     if not widths:
         length = block_length(n, q * q + 2 * p)
-        blocks = jax.tree.map(lambda a: split(a, length), as_block(columns, incomplete))
+        blocks = jax.tree.map(lambda a: split(a, length), as_block(columns, incomplete, real))
         return Rows(blocks, incomplete, None, None)
     length = block_length(n, 12 * q)
     if jax.default_backend() == "cpu":  # a block is as wide as its widest row, so there must be several
         length = min(length, max(32, n // 8))
-    counts = jnp.isnan(columns).sum(0, dtype=jnp.int32) % p  # an empty row is stored without gaps
+    real = ~jnp.isnan(columns).all(0) if real is None else real
+    counts = real * jnp.isnan(columns).sum(0, dtype=jnp.int32)
     keys = jnp.sort(counts.astype(jnp.int64) * n + jnp.arange(n))
     order = keys % n
     padded = jnp.pad(order, (0, -n % length), constant_values=n).reshape(-1, length)
 
     def gather(index: Array) -> Block:
-        block = as_block(columns.T.at[index].get(mode="fill", fill_value=jnp.nan).T, incomplete)
+        block = as_block(columns.T.at[index].get(mode="clip").T, incomplete, (index < n) & real[index])
         return block._replace(slots=_slots(block.gaps[incomplete], widths[-1]))
 
     place = jnp.zeros(n, int).at[order].set(jnp.arange(n), unique_indices=True)
@@ -157,21 +161,29 @@ def expect(rows: Rows, model: Gaussian) -> Expected:
     return jax.tree.map(lambda *parts: sum(parts), *(_fold(rows, tier, visit, zeros) for tier in _tiers(rows)))
 
 
-def fill(rows: Rows, model: Gaussian, noise: Array | None = None) -> Array:
-    """Residuals (blocks, p, G) with the gaps filled, and zero in empty rows.
+def fill(rows: Rows, model: Gaussian, noise: Array | None = None) -> tuple[Array, Array]:
+    """Residuals (blocks, p, G) with the gaps filled, and log densities (blocks, 1, G). Both are zero in empty rows.
 
     `noise` (blocks, q, G) gives draws in place of means; see `gaussian.condition`.
     """
 
-    def visit(filled: Array, block: Block, index: Array) -> Array:
+    def visit(filled: tuple[Array, Array], block: Block, index: Array) -> tuple[Array, Array]:
         part = None if noise is None else lax.dynamic_index_in_dim(noise, index, 0, keepdims=False)
-        residual = gaussian.condition(model, block, rows.incomplete, part).residual * block.weight
-        return lax.dynamic_update_index_in_dim(filled, residual, index, 0)
+        given = gaussian.condition(model, block, rows.incomplete, part)
+        new = given.residual * block.weight, given.log_density[None] * block.weight
+        return jax.tree.map(lambda whole, a: lax.dynamic_update_index_in_dim(whole, a, index, 0), filled, new)
 
-    filled = jnp.zeros_like(rows.blocks.values)
+    filled = jnp.zeros_like(rows.blocks.values), jnp.zeros_like(rows.blocks.weight)[:, None]
     for tier in _tiers(rows):
         filled = _fold(rows, tier, visit, filled)
     return filled
+
+
+def lay_out(rows: Rows, values: Array) -> Array:
+    """Per-row values (k, n) in the blocks' order, (blocks, k, G): the reverse of `join`."""
+    if rows.place is not None:
+        values = jnp.zeros_like(values).at[:, rows.place].set(values, unique_indices=True)
+    return split(values, rows.blocks.values.shape[-1])
 
 
 def join(rows: Rows, blocks: Array, n: int) -> Array:

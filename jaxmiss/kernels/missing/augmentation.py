@@ -14,13 +14,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jaxmiss.kernels.em import rows
-from jaxmiss.kernels.em.normal import NormalEM, normal_em
+from jaxmiss.kernels.em.normal import NormalEM, Ridge
 from jaxmiss.kernels.missing.impute import Standardised, draw_residuals, noise_shape
+from jaxmiss.kernels.missing.ridge import Fitted, with_weakest_ridge
 from jaxmiss.kernels.numerics import linalg, random
 from jaxmiss.kernels.numerics.gaussian import Gaussian
+from jaxmiss.kernels.numerics.scaling import standardise
 from jaxmiss.kernels.numerics.status import Status, require, usable
 
 BURN_IN_MEMORY = 0.001  # what is left of the start at the first imputation
@@ -32,6 +33,7 @@ class Imputed(NamedTuple):
     completed: Array  # (m, n, p), or (m, cells)
     burn_in: Array
     spacing: Array
+    model: Fitted
     status: Array
 
 
@@ -50,27 +52,26 @@ def _draw_parameters(mean: Array, scatter: Array, n: Array, df: Array, normals: 
     return Gaussian(mean + linalg.apply(cov, linalg.apply(root, normals[p])) / jnp.sqrt(n), precision, -logdet)
 
 
-@partial(jax.jit, static_argnames="m")
-def augment(
+def _chain(
     key: Array,
     x: Array,
-    em: NormalEM,
     m: int,
-    incomplete: Array | None = None,
-    ridge: ArrayLike = 0.0,
-    cells: Array | None = None,
-) -> Imputed:
-    """Draw `m` completed copies of `x` (n, p), starting from `em`, which was fitted with the same `ridge`.
-
-    With `cells`, positions in the flattened `x`, only those are kept of each copy.
-    """
+    incomplete: Array | None,
+    cells: Array | None,
+    em: NormalEM,
+    ridge: Ridge,
+    valid: Array,
+) -> tuple[tuple[Array, Array, Array], Array]:
+    """The completed copies, the burn-in and the spacing, then the status."""
     n, p = x.shape
     data = Standardised.of(x, em.mean, em.cov)
     layout = rows.arrange(data.columns, rows.incomplete_columns(incomplete, p))
     shape = noise_shape(layout)
     size = math.prod(shape)
-    df = em.nobs - 1 + ridge
-    status = require(df >= p + 1, Status.NOT_IDENTIFIED, em.status)
+    # The ridge is stated in the observed standard deviations, and the chain runs in the model's.
+    prior = jnp.diag(ridge.rows * ridge.variances * standardise(data.columns)[1].scale ** 2)
+    df = em.nobs - 1 + ridge.rows
+    status = require(valid & (df >= p + 1), Status.NOT_IDENTIFIED)
     assert em.rate is not None
     spacing = _steps(em.rate, SPACING_MEMORY)
     status = require(spacing <= MAX_SPACING, Status.UNRELIABLE, status)
@@ -84,7 +85,7 @@ def augment(
         residual = draw_residuals(layout, model, normals[:size].reshape(shape))
         informative = residual * layout.blocks.weight[:, None]
         shift = informative.sum((0, 2)) / em.nobs
-        scatter = (informative @ informative.mT).sum(0) - em.nobs * jnp.outer(shift, shift) + ridge * jnp.eye(p)
+        scatter = (informative @ informative.mT).sum(0) - em.nobs * jnp.outer(shift, shift) + prior
         drawn = _draw_parameters(model.mean + shift, scatter, em.nobs, df, normals[size:].reshape(-1, p))
         return drawn, model.mean[:, None] + residual
 
@@ -97,9 +98,17 @@ def augment(
     (model, _), completed = lax.scan(impute, (data.model, jnp.zeros_like(layout.blocks.values)), jnp.arange(m))
     # Under the Jeffreys prior, sparse data can leave the posterior improper: the chain then turns singular.
     proper = jnp.isfinite(model.logdet) & (jnp.diagonal(model.precision) < 1e11).all()
-    return Imputed(completed, burn_in, spacing, require(proper, Status.NOT_IDENTIFIED, status))
+    return (completed, burn_in, spacing), require(proper, Status.NOT_IDENTIFIED, status)
 
 
-def multiple_impute(key: Array, x: Array, m: int = 20, incomplete: Array | None = None) -> Imputed:
-    """Fit the normal model to `x` (n, p) by EM, and draw `m` completed copies."""
-    return augment(key, x, normal_em(x, incomplete, tolerance=1e-5), m, incomplete)
+@partial(jax.jit, static_argnames="m")
+def multiple_impute(
+    key: Array, x: Array, m: int = 20, incomplete: Array | None = None, cells: Array | None = None
+) -> Imputed:
+    """Fit the normal model to `x` (n, p) by EM, with a ridge if it needs one, and draw `m` completed copies.
+
+    With `cells`, positions in the flattened `x`, only those are kept of each copy.
+    """
+    fitted = with_weakest_ridge(x, incomplete, partial(_chain, key, x, m, incomplete, cells))
+    completed, burn_in, spacing = fitted.result
+    return Imputed(completed, burn_in, spacing, fitted._replace(result=None), fitted.status)

@@ -39,7 +39,7 @@ def hot_deck_sources(
     def sources(inputs: tuple[Array, Array]) -> Array:
         column, uniform = inputs
         layout = rows.arrange(data.columns.at[column].set(jnp.nan), incomplete)
-        score = rows.join(layout, rows.fill(layout, data.model), n)[column]
+        score = rows.join(layout, rows.fill(layout, data.model)[0], n)[column]
         observed = ~jnp.isnan(data.columns[column])
         return jnp.where(observed, jnp.arange(n), nearest_donor(score, observed, uniform, donors))
 

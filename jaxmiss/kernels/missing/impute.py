@@ -42,7 +42,7 @@ def draw_residuals(layout: Rows, model: Gaussian, normals: Array) -> Array:
     p, q = model.mean.shape[0], layout.incomplete.shape[0]
     precision = model.precision[layout.incomplete][:, layout.incomplete]
     noise = jax.vmap(linalg.transform, (None, 0))(linalg.cholesky(precision), normals)
-    residual = rows.fill(layout, model, noise)
+    residual = rows.fill(layout, model, noise)[0]
     if q < p:
         return residual
     cov = linalg.inverse(model.precision)[0][:, layout.incomplete]
@@ -66,7 +66,7 @@ def regression_impute(
     data = Standardised.of(x, mean, cov)
     layout = rows.arrange(data.columns, rows.incomplete_columns(incomplete, x.shape[1]))
     if key is None:
-        residual = rows.fill(layout, data.model)
+        residual = rows.fill(layout, data.model)[0]
     else:
         residual = draw_residuals(layout, data.model, random.normal(key, noise_shape(layout)))
     return data.completed(x, rows.join(layout, residual, x.shape[0]))

@@ -20,7 +20,7 @@ from jax import Array
 from jaxmiss.kernels.numerics import linalg
 from jaxmiss.kernels.numerics.scaling import standardise
 from jaxmiss.kernels.numerics.status import Status, require
-from jaxmiss.kernels.regression.logistic import Logistic, fit_logistic
+from jaxmiss.kernels.regression.logistic import fit_logistic
 
 THIN = 10  # effective complete rows
 
@@ -57,13 +57,6 @@ def _weighted_moments(
     return Weighted(mean, linalg.unvech(unbiased * spread, x.shape[1]), cov_params, weights, count, effective, status)
 
 
-def response_model(complete: Array, predictors: Array, real: Array) -> tuple[Array, Logistic]:
-    """The design (k + 1, n) and the logistic fit of being complete on `predictors` (n, k)."""
-    columns, _ = standardise(jnp.where(real, predictors.T, jnp.nan))
-    design = jnp.concatenate([real[None].astype(float), jnp.where(real, columns, 0.0)])
-    return design, fit_logistic(design, complete.astype(float), real.astype(float))
-
-
 @jax.jit
 def ipw(x: Array, predictors: Array, real: Array | None = None) -> Weighted:
     """Moments of `x` (n, p), weighted by a logistic model on the complete `predictors` (n, k).
@@ -74,7 +67,9 @@ def ipw(x: Array, predictors: Array, real: Array | None = None) -> Weighted:
     """
     real = jnp.ones(x.shape[0], bool) if real is None else real
     complete = real & ~jnp.isnan(x).any(1)
-    design, model = response_model(complete, predictors, real)
+    columns, _ = standardise(jnp.where(real, predictors.T, jnp.nan))
+    design = jnp.concatenate([real[None].astype(float), jnp.where(real, columns, 0.0)])
+    model = fit_logistic(design, complete.astype(float), real.astype(float))
     probability = jnp.where(real, jax.nn.sigmoid(model.eta), 0.0)
     status = require(model.converged, Status.NOT_CONVERGED)
     status = require(~(real & ~complete & (model.drift < -0.5)).any(), Status.NOT_IDENTIFIED, status)
@@ -103,9 +98,7 @@ def weighting_class(x: Array, classes: Array, count: int) -> Weighted:
     return _weighted_moments(x, complete, probability, project, status)
 
 
-def propensity_classes(x: Array, predictors: Array, count: int) -> Array:
-    """Codes (n,) of `count` classes cut at quantiles of the estimated probability of being complete."""
-    n = x.shape[0]
-    eta = response_model(~jnp.isnan(x).any(1), predictors, jnp.ones(n, bool))[1].eta
-    cuts = jnp.sort(eta)[jnp.arange(1, count) * n // count - 1]
-    return (eta > cuts[:, None]).sum(0)
+def quantile_classes(columns: Array, count: int) -> Array:
+    """Codes (n,) of `count` classes of equal size, cut on the sum of the standardised `columns` (n, k)."""
+    score = standardise(columns.T)[0].sum(0)
+    return (score > jnp.sort(score)[jnp.arange(1, count) * len(score) // count - 1][:, None]).sum(0)

@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 UNROLL_UP_TO = 8
-LAPACK_ABOVE = 36
+LAPACK_STACKS_ABOVE = 36
+LAPACK_ABOVE = 128  # higher for one matrix, because a program that calls LAPACK cannot share the cores
 
 State = TypeVar("State")
 
@@ -31,7 +32,7 @@ def materialise(value: State) -> State:
 
 
 def _over_pivots(d: int, step: Callable[[Array | int, State], State], state: State, unroll: bool) -> State:
-    if not unroll:
+    if d and not unroll:
         return lax.fori_loop(0, d, step, state)
     for k in range(d):
         state = step(k, state)
@@ -41,6 +42,10 @@ def _over_pivots(d: int, step: Callable[[Array | int, State], State], state: Sta
 def _unrolled(a: Array) -> bool:
     """Unrolling repays its compile time only on a stack."""
     return a.ndim > 2 and a.shape[0] <= UNROLL_UP_TO
+
+
+def _by_lapack(a: Array) -> bool:
+    return a.shape[0] > (LAPACK_STACKS_ABOVE if a.ndim > 2 else LAPACK_ABOVE)
 
 
 def _at(a: Array, k: Array | int) -> Array:
@@ -62,7 +67,7 @@ def inverse(a: Array) -> tuple[Array, Array]:
     The log-determinant is not finite where a matrix is not positive definite.
     """
     d = a.shape[0]
-    if d > LAPACK_ABOVE:
+    if _by_lapack(a):
         factor = _lapack_cholesky(a)
         identity = jnp.broadcast_to(jnp.eye(d), factor.shape)
         root = lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
@@ -95,7 +100,7 @@ def masked_inverse(a: Array, keep: Array) -> tuple[Array, Array]:
 def cholesky(a: Array) -> Array:
     """Lower Cholesky factors (d, d, ...); NaN where a matrix is not positive definite."""
     d = a.shape[0]
-    if d > LAPACK_ABOVE:
+    if _by_lapack(a):
         return jnp.moveaxis(_lapack_cholesky(a), (-2, -1), (0, 1))
 
     def eliminate(k: Array | int, a: Array) -> Array:
@@ -109,7 +114,7 @@ def cholesky(a: Array) -> Array:
 
 def product(a: Array, b: Array) -> Array:
     """Matrix products of the stacks (i, j, ...) and (j, k, ...), which broadcast over the trailing axes."""
-    if a.shape[1] > 2 * UNROLL_UP_TO:
+    if not 0 < a.shape[1] <= 2 * UNROLL_UP_TO:
         return jnp.einsum("ij...,jk...->ik...", a, b)
     total = a[:, 0, None] * b[None, 0]
     for j in range(1, a.shape[1]):
@@ -125,6 +130,16 @@ def apply(a: Array, v: Array) -> Array:
 def transform(a: Array, columns: Array) -> Array:
     """`a @ columns` for one matrix (i, j) and many columns (j, G)."""
     return apply(a[:, :, None], columns) if a.shape[1] <= UNROLL_UP_TO else a @ columns
+
+
+def outer(a: Array, b: Array) -> Array:
+    """The flattened outer products (i j, G) of the columns of (i, G) and (j, G)."""
+    return (a[:, None] * b[None]).reshape(a.shape[0] * b.shape[0], a.shape[1])
+
+
+def restrict(a: Array, free: Array) -> Array:
+    """A symmetric matrix with the identity's rows and columns where `free` is false."""
+    return jnp.where(free[:, None] & free, a, jnp.eye(a.shape[0]))
 
 
 def vech_indices(p: int) -> tuple[np.ndarray, np.ndarray]:

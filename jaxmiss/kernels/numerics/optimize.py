@@ -1,4 +1,4 @@
-"""Minimisers as compiled loops: BFGS, and a driver for any optax optimiser."""
+"""Optimisers as compiled loops: BFGS, a driver for any optax optimiser, and damped Newton steps."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxmiss.kernels.numerics import linalg
 from jaxmiss.kernels.numerics.status import Status, require
 
 
@@ -105,3 +106,72 @@ def descend(
         return (best.status > 0) & (best.evaluations < max_evaluations) & jnp.isfinite(x).all()
 
     return lax.while_loop(active, turn, (_unstarted(start), start, optimizer.init(start)))[0]
+
+
+class Curvature(NamedTuple):
+    """An objective to maximise, at one point."""
+
+    value: Array
+    gradient: Array
+    information: Array  # minus the Hessian
+    metric: Array  # a positive definite stand-in for it, which damps the steps
+    extra: Any = None
+
+
+class Maximum(NamedTuple):
+    x: Array
+    at: Curvature
+    step: Array  # the next Newton step
+    cov: Array  # the inverse information, if the search converged
+    damping: Array
+    evaluations: Array
+    converged: Array
+    abandoned: Array
+
+
+def newton(
+    evaluate: Callable[[Array], Curvature],
+    start: Array,
+    hopeless: Callable[[Array, Array, Array], Array],
+    *,
+    tolerance: ArrayLike = 1e-10,
+    max_evaluations: int = 100,
+) -> Maximum:
+    """Maximise by Newton's method with Levenberg's damping, until the squared step in standard errors is small.
+
+    ``hopeless(x, step, squared_step)`` abandons the search early. Each turn of the loop evaluates once.
+    """
+
+    def turn(state: Maximum) -> Maximum:
+        trial = evaluate(state.x + state.step)
+        level = trial.value >= state.at.value - 1e-13 * jnp.abs(trial.value)
+        accepted = level & jnp.isfinite(trial.value) & jnp.isfinite(trial.information).all()
+        x, at = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), (state.x + state.step, trial), (state.x, state.at))
+
+        def raised(damping: Array) -> Array:
+            return jnp.maximum(4 * damping, 0.03)
+
+        def invert(attempt: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            damping = attempt[0]
+            cov, logdet = linalg.inverse(at.information + damping * at.metric)
+            return jnp.where(jnp.isfinite(logdet), damping, raised(damping)), cov, jnp.isfinite(logdet)
+
+        lowered = jnp.where(state.damping > 0.05, state.damping / 8, 0.0)
+        attempt = jnp.where(accepted, lowered, raised(state.damping)), state.cov, jnp.array(False)
+        damping, cov, definite = lax.while_loop(lambda a: ~a[2] & (a[0] < 1e8), invert, attempt)
+        step = cov @ at.gradient
+        squared = step @ at.gradient
+        # A flat gradient where the information stays indefinite is a ridge or a saddle.
+        stuck = ~definite | ((damping > 0) & (damping >= state.damping) & (squared * (1 + damping) < tolerance / 100))
+        abandoned = stuck | ~jnp.isfinite(at.value) | hopeless(x, step, squared)
+        converged = (damping == 0) & (squared < tolerance) & ~abandoned
+        return Maximum(x, at, step, cov, damping, state.evaluations + 1, converged, abandoned)
+
+    def active(state: Maximum) -> Array:
+        return ~(state.converged | state.abandoned) & (state.evaluations < max_evaluations)
+
+    evaluate = jax.jit(evaluate)  # traced once, for its shapes and for the loop
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(evaluate, start))._replace(value=jnp.array(-jnp.inf))
+    no = jnp.array(False)
+    first = Maximum(start, blank, jnp.zeros_like(start), blank.information, jnp.array(2.0), jnp.array(0), no, no)
+    return lax.while_loop(active, turn, first)

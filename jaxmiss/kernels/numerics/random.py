@@ -48,3 +48,9 @@ def chi_square(normals: Array, df: Array) -> Array:
     for k in range(CANDIDATES):
         chosen = jnp.where(accepted[k], v[k], chosen)
     return 2 * d * chosen
+
+
+def resampling_index(key: Array, length: int, n: Array | int) -> Array:
+    """Draws with replacement from the first `n` of `length` places. The others, which are padding, stay."""
+    place = jnp.arange(length)
+    return jnp.where(place < n, (jax.random.uniform(key, (length,)) * n).astype(int), place)

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmiss.kernels.numerics import linalg
+
 
 class Scaling(NamedTuple):
     centre: Array  # (p,)
@@ -32,6 +34,25 @@ def standardise(columns: Array) -> tuple[Array, Scaling]:
     centre = total / jnp.maximum(count, 1)
     deviation = columns - centre[:, None]
     spread = jnp.sqrt(_observed_sums(deviation * deviation)[1] / jnp.maximum(count, 1))
-    varies = spread > 1e-13 * jnp.abs(centre)  # above what rounding the mean leaves in a constant column
+    # In a constant column, all that deviates is the mean's rounding error, which is the same in every row.
+    varies = spread > 1.000001 * jnp.abs(_observed_sums(deviation)[1]) / jnp.maximum(count, 1)
     scale = jnp.where(varies, spread, 1.0)
     return deviation * (varies / scale)[:, None], Scaling(centre, scale, varies)
+
+
+def whiten(columns: Array, weight: Array, keep: Array | None = None) -> Array:
+    """T (k, k) such that the rows of T' `columns` (k, n) are orthonormal in the weighted mean.
+
+    T is zero in the rows and columns that `keep` leaves out. Cross-products square the condition number, so
+    it takes three passes, each of which can remove a factor of 1e5.
+    """
+    k, share = columns.shape[0], weight / weight.sum()
+    size = jnp.sqrt((columns * columns) @ share)
+    keep = size > 0 if keep is None else keep & (size > 0)
+
+    def refine(_: Array, transform: Array) -> Array:
+        rotated = transform.T @ columns
+        gram = linalg.restrict((rotated * share) @ rotated.T, keep)
+        return transform @ linalg.cholesky(linalg.inverse(gram + 1e-11 * jnp.eye(k))[0])
+
+    return lax.fori_loop(0, 3, refine, jnp.diag(jnp.where(keep, 1 / size, 0.0)))

@@ -1,0 +1,206 @@
+"""A formula and a table as the regression kernels' model and arrays."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import InputError, listing
+from jaxmiss.kernels.regression.model import Data, Model
+from jaxmiss.models.regression.scales import Scale, choose_scale
+from jaxmiss.tables import frames
+from jaxmiss.tables.formula.design import Design
+from jaxmiss.tables.formula.model_frame import Binder, Coder, Formula, bind, independent
+
+MAX_CONTINUOUS = 60
+MAX_LEVELS = 50
+
+Columns = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Rebuild:
+    """The model matrix from the kernels' arrays. Its state is the design's, and each category's level values."""
+
+    design: Design
+    continuous: tuple[tuple[str, Scale], ...]
+    categorical: tuple[str, ...]
+    fixed: tuple[str, ...]
+
+    def __call__(self, x: Any, codes: Any, fixed: Any, state: Any, xp: Any = jnp) -> Any:
+        columns = {name: scale.backward(x[j], xp) for j, (name, scale) in enumerate(self.continuous)}
+        columns |= {name: state[1][j][codes[j]] for j, name in enumerate(self.categorical)}
+        columns |= {name: fixed[j] for j, name in enumerate(self.fixed)}
+        return self.design.matrix(columns, x.shape[1], state[0], xp)
+
+
+def _stack(rows: list[np.ndarray], n: int) -> np.ndarray:
+    return np.vstack([np.empty((0, n)), *rows])
+
+
+class Encoding:
+    """Which covariates are conditioned on and which are modelled, fixed on the rows of one fit.
+
+    `modelled` names covariates to model even if they are complete here.
+    """
+
+    def __init__(
+        self,
+        formula: Formula,
+        frame: pd.DataFrame,
+        y: np.ndarray,
+        auxiliary: pd.DataFrame,
+        modelled: frozenset[str] = frozenset(),
+    ) -> None:
+        self.covariates, self.notes = formula.covariates, []
+        self.coder = Coder(frame, self.covariates)
+        columns = self.coder(frame, self.covariates)
+        if empty := [name for name in self.covariates if np.isnan(columns[name]).all()]:
+            raise InputError(f"Columns {listing(empty)} have no observed value. Leave them out of the formula.")
+        binder = Binder(self.coder, columns, frame.dtypes)
+        self.design, self.columns = bind(formula, binder)
+        self._design_state = tuple(binder.state)
+        observed = {name: values[~np.isnan(values)] for name, values in columns.items()}
+        coded = {f.node.value for f in self.design.factors if f.levels is not None and f.node.kind == "column"}
+        self._levels = {
+            name: np.unique(values)
+            for name, values in observed.items()
+            if name in coded or name in self.coder.levels or ((values == values.min()) | (values == values.max())).all()
+        }
+        self._typical = {
+            name: values[0] if name in self._levels else values.mean() for name, values in observed.items()
+        }
+
+        guess = np.nan_to_num(self.matrix(columns, len(frame))[:, ~np.isnan(y)])
+        self.keep, self.spread = independent(guess), guess.std(1)
+        if not self.keep.all():
+            aliased = [column.name for column, kept in zip(self.columns, self.keep, strict=True) if not kept]
+            self.notes.append(f"Aliased with earlier terms, and not estimated: {listing(aliased)}.")
+        if not self.keep.any():
+            raise InputError("Every term of the formula is zero in the rows used.")
+        used = frozenset().union(
+            *(column.variables for column, kept in zip(self.columns, self.keep, strict=True) if kept)
+        )
+        self.needed = [name for name in self.covariates if name in used and np.ptp(observed[name]) > 0]
+        self.incomplete = [name for name in self.needed if len(observed[name]) < len(frame) or name in modelled]
+        nodes = [factor.node for factor in self.design.factors]
+        self.rebuild = Rebuild(
+            self.design,
+            tuple(
+                (name, choose_scale(name, observed[name], nodes))
+                for name in self.incomplete
+                if name not in self._levels
+            ),
+            tuple(name for name in self.incomplete if name in self._levels),
+            tuple(name for name in self.covariates if name not in self.incomplete),
+        )
+        self.state = self._design_state, tuple(self._levels[name] for name in self.rebuild.categorical)
+        self._z_keep: Any = slice(None)
+        self._z_keep = independent(np.vstack([np.ones(len(frame)), self._regressors(columns, len(frame))]))[1:]
+        self.auxiliary = np.empty((0, len(frame)))
+        if self.incomplete and auxiliary.shape[1]:
+            self.auxiliary = frames.predictors(auxiliary, list(auxiliary), MAX_CONTINUOUS)[0].T
+            self.auxiliary = self.auxiliary[np.fmax.reduce(self.auxiliary, 1) > np.fmin.reduce(self.auxiliary, 1)]
+        self._check_size()
+
+    def _check_size(self) -> None:
+        if len(self.rebuild.continuous) + len(self.auxiliary) > MAX_CONTINUOUS:
+            raise InputError(f"The limit is {MAX_CONTINUOUS} incomplete continuous covariates and auxiliary columns.")
+        for name in self.rebuild.categorical:
+            if len(self._levels[name]) > MAX_LEVELS:
+                raise InputError(
+                    f"Column {name!r} has gaps and {len(self._levels[name])} levels; the limit is {MAX_LEVELS}."
+                )
+
+    def model(self, linear: bool, ni: bool) -> Model:
+        return Model(
+            self.rebuild, linear, tuple(map(len, self.state[1])), len(self.auxiliary), ni and bool(self.incomplete)
+        )
+
+    def matrix(self, columns: Columns, n: int) -> np.ndarray:
+        """The model matrix with a typical value in each gap."""
+        filled = {name: np.where(np.isnan(values), self._typical[name], values) for name, values in columns.items()}
+        with np.errstate(all="ignore"):
+            return self.design.matrix(filled, n, self._design_state)
+
+    def _regressors(self, columns: Columns, n: int) -> np.ndarray:
+        """The model's columns that need no incomplete covariate, and the complete covariates that are in none."""
+        if not self.incomplete:
+            return np.empty((0, n))
+        own = self.keep & [not column.variables & set(self.incomplete) for column in self.columns]
+        alone = {name for column, kept in zip(self.columns, own, strict=True) if kept for name in column.variables}
+        rest = [name for name in self.needed if name not in alone and name not in self.incomplete]
+        mains = [
+            columns[name] == self._levels[name][1:, None] if name in self._levels else columns[name] for name in rest
+        ]
+        return _stack([self.matrix(columns, n)[own], *mains], n)[self._z_keep]
+
+    def read(self, frame: pd.DataFrame) -> Columns:
+        """The covariates of other rows, which must lie in the formula's domain and have no new level."""
+        columns = self.coder(frame, self.covariates)
+        binder = Binder(self.coder, columns, frame.dtypes)
+        binder.state = list(self._design_state)
+        for node, levels in self.design.factors:
+            if np.all([~np.isnan(columns[name]) for name in node.columns], axis=0).any():
+                values = binder.observed(node, f"A term in {', '.join(node.columns)}")
+                if levels is not None and not np.isin(values, self._design_state[levels][0]).all():
+                    raise InputError(f"Column {node.columns[0]!r} has a level that the fit never saw.")
+        return columns
+
+    def data(self, columns: Columns, y: np.ndarray, auxiliary: np.ndarray | None = None) -> Data:
+        """Padded arrays. Without `auxiliary`, those columns count as missing."""
+        n, rebuild = len(y), self.rebuild
+        x = [scale.forward(columns[name]) for name, scale in rebuild.continuous]
+        codes = []
+        for name in rebuild.categorical:
+            match = columns[name] == self._levels[name][:, None]
+            if (~match.any(0) & ~np.isnan(columns[name])).any():
+                raise InputError(
+                    f"Column {name!r} was modelled as two values, {self._levels[name]}, but has another here."
+                )
+            codes.append(np.where(match.any(0), match.argmax(0), -1))
+        fixed = [np.where(np.isnan(columns[name]), self._typical[name], columns[name]) for name in rebuild.fixed]
+        x.append(np.full((len(self.auxiliary), n), np.nan) if auxiliary is None else auxiliary)
+        arrays = (
+            y,
+            np.ones(n),
+            _stack(x, n),
+            _stack(codes, n).astype(int),
+            self._regressors(columns, n),
+            _stack(fixed, n),
+        )
+        # Padding repeats a row with weight zero, so that it stays within every function's domain.
+        data = Data._make(np.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, frames.bucket(n) - n)], "edge") for a in arrays)
+        return data._replace(weight=frames.pad_rows(arrays[1], 0.0))
+
+    def is_linear_in_gaps(self, data: Data) -> bool:
+        """Whether each continuous incomplete covariate enters linearly, with one slope for all rows."""
+        q, n = data.x.shape
+        if not q:
+            return True
+        rng, centre = np.random.default_rng(0), np.nanmean(data.x, 1, keepdims=True)
+        seen = np.where(np.isnan(data.x), centre, data.x)
+        codes = rng.integers(0, np.array([len(levels) for levels in self.state[1]], int)[:, None], data.codes.shape)
+        spread, moved = np.nanstd(data.x, 1), rng.permuted(seen, axis=1)
+
+        def change(x: np.ndarray, rows: Any) -> tuple[np.ndarray, np.ndarray]:
+            origin, there = (
+                self.rebuild(v, codes[:, rows], data.fixed[:, rows], self.state, np) for v in (centre + 0 * x, x)
+            )
+            return there - origin, np.abs(there) + np.abs(origin)
+
+        with np.errstate(all="ignore"):
+            slopes = change(centre + np.diag(spread), np.zeros(q, int))[0] / spread
+            actual, size = change(moved, slice(n))
+            error = np.abs(actual - slopes @ (moved - centre))
+            return bool((error <= 1e-7 * np.abs(actual).max(1, keepdims=True) + 1e-13 * size)[self.keep].all())
+
+    def scale_notes(self) -> list[str]:
+        described = [
+            f"{name!r} as normal" + ("" if s.kind == "plain" else f" on the {s.kind} scale")
+            for name, s in self.rebuild.continuous
+        ]
+        described += [f"{name!r} as categorical" for name in self.rebuild.categorical]
+        return [f"Modelled {', '.join(described)}."] if described else []

@@ -1,0 +1,92 @@
+"""The fit of a linear or logistic regression."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.kernels.em.stochastic import BURN_IN
+from jaxmiss.models.fit import Fit
+from jaxmiss.models.hypothesis import TestResult
+from jaxmiss.models.regression import comparison, prediction
+from jaxmiss.models.regression.estimation import Estimation
+from jaxmiss.report import fit_plots
+from jaxmiss.tables.frames import Columns, as_frame
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Regression(Fit):
+    """`params` holds the coefficients, and `nobs` counts the rows with a response.
+
+    `llf` is the joint log-likelihood of the response and the incomplete covariates. `conditional_llf` is that of
+    the response given the observed covariates; `aic` and `bic` use it, so they compare fits with different covariates.
+    """
+
+    method: str
+    conditional_llf: float
+    _estimation: Estimation
+    _raw: Any
+
+    @property
+    def _criterion_llf(self) -> float:
+        return self.conditional_llf
+
+    @property
+    def trace(self) -> pd.DataFrame:
+        """The coefficients after each SAEM sweep."""
+        if self.method != "saem":
+            raise AttributeError("Only a fit by SAEM has a trace.")
+        return pd.DataFrame(self._raw.trace[: self._raw.iterations], columns=list(self.terms), copy=True).rename_axis(
+            "sweep"
+        )
+
+    def predict(self, data: Any = None) -> pd.Series:
+        """The response's mean in each row (by default, of the data given to the fit), averaged over its gaps."""
+        frame = self._estimation.request.frame if data is None else as_frame(data).rename(columns=str)
+        return pd.Series(prediction.predict(self._estimation, self._raw, frame), index=frame.index, name="prediction")
+
+    def lr_test(self, terms: Columns = None) -> TestResult:
+        """The likelihood-ratio test that `terms`, or single coefficients, are zero; by default all but the intercept."""
+        return comparison.lr_test(self._estimation, self.llf, self.status, terms)
+
+    def select(self, criterion: str = "bic", *, always: Columns = None) -> comparison.Selection:
+        """Choose among the formula's terms by ``"bic"`` or ``"aic"``, keeping those in `always`.
+
+        Candidates are fitted as a batch: all of them for up to ten terms, and otherwise stepwise from the full model.
+        """
+        return comparison.select_terms(self._estimation, criterion, always)
+
+    def _facts(self) -> dict[str, Any]:
+        return super()._facts() | ({"sweeps": int(self._raw.iterations)} if self.method == "saem" else {})
+
+    def _panels(self) -> list[fit_plots.Panel]:
+        table = self.tidy()
+        slopes = table.drop("Intercept", errors="ignore") if len(table) > 1 else table
+        panels: list[fit_plots.Panel] = [partial(fit_plots.forest, table=slopes, zero=True)]
+        if self.method == "saem":
+            scale = self.bse.fillna(self.trace.std())
+            panels.append(partial(fit_plots.paths, draws=(self.trace - self.params) / scale, burn_in=BURN_IN))
+        return panels
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LinearFit(Regression):
+    """`scale` is the error variance, with divisor n - k."""
+
+    scale: float
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LogisticFit(Regression):
+    """`event` is the value of the response whose probability is modelled."""
+
+    event: Any
+
+    def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Each coefficient's odds ratio with its interval and p-value."""
+        table = self.tidy(alpha).drop("Intercept", errors="ignore")
+        with np.errstate(over="ignore"):
+            ratios = np.exp(table[["estimate", "conf_low", "conf_high"]])
+        return ratios.rename(columns={"estimate": "odds_ratio"}).assign(p_value=table["p_value"])

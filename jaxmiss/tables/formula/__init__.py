@@ -1,0 +1,1 @@
+"""Formulas, compiled into one function from raw columns to the model matrix."""
