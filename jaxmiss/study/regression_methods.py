@@ -41,7 +41,7 @@ class Exact(_Likelihood):
 class SAEM(_Likelihood):
     name = "saem"
     mechanism: Literal["mar", "ni"] = "mar"
-    tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.15
+    tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.2
     max_iterations: Annotated[int, Field(ge=200, le=100_000)] = 1000
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
@@ -51,7 +51,8 @@ class SAEM(_Likelihood):
         )
 
     def cells(self, design: Design) -> int:
-        return 40 * design.n * design.parameters
+        # On a CPU, chains that need different numbers of sweeps are quicker one by one than side by side.
+        return max(8 * design.n * design.parameters, (1 << 19) * (jax.default_backend() == "cpu"))
 
 
 class Semiparametric(_Likelihood):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+from importlib.util import find_spec
 
 import numpy as np
 import pandas as pd
@@ -100,6 +101,41 @@ def test_bootstrap_agrees_with_the_standard_error_of_a_mean(model, data, faithfu
     assert draws[term].std() == pytest.approx(fit.bse[term], rel=0.2)
     assert (np.abs(draws.mean() - fit.params) < draws.std()).all()
     pd.testing.assert_frame_equal(fit.bootstrap(70, seed=1), draws.iloc[:70], check_exact=True)
+
+
+REGRESSIONS = {
+    "linear": lambda d, terms: jm.linear(f"Temp ~ {terms}", d),
+    "logistic": lambda d, terms: jm.logistic(f"hot ~ {terms}", d),
+    "saem": lambda d, terms: jm.logistic(f"hot ~ {terms}", d, method="saem"),
+    "semiparametric": lambda d, terms: jm.logistic(f"hot ~ {terms}", d, method="semiparametric", bootstrap=0),
+}
+RESCALED = {
+    "tiny": lambda d: d.assign(Ozone=d["Ozone"] * 1e-8, Wind=d["Wind"] * 1e-8),
+    "huge": lambda d: d.assign(Ozone=d["Ozone"] * 1e11, Wind=d["Wind"] * 1e11),
+    "shifted": lambda d: d.assign(Ozone=d["Ozone"] + 1e6, Wind=d["Wind"] + 1e6),
+}
+
+
+@pytest.mark.parametrize("name", REGRESSIONS)
+def test_regressions_do_not_depend_on_how_the_data_are_held(name, data):
+    data["season"] = np.tile(["a", "b", "c"], 51)
+    terms, before, complete = "Ozone + Solar.R + Wind * season", data.copy(), data.dropna()
+    plain = REGRESSIONS[name](data, terms)
+    # A chain changes by its Monte Carlo error when the rows move.
+    tolerance = {"atol": 0.03} if name == "saem" else {"rtol": 1e-5, "atol": 1e-7}
+    for label, change in (SAME_DATA | RESCALED).items():
+        if label != "polars" or find_spec("polars"):
+            fit = REGRESSIONS[name](change(data), terms)
+            same_rows = RESCALED.get(label, SAME_DATA["levels renamed"] if label == "levels renamed" else lambda d: d)
+            assert_allclose(fit.predict(same_rows(complete)), plain.predict(complete), **tolerance, err_msg=label)
+            assert_allclose(fit.tvalues["Ozone"], plain.tvalues["Ozone"], rtol=0.05 if name == "saem" else 1e-5)
+    reordered = REGRESSIONS[name](data, "Wind * season + Solar.R + Ozone")
+    assert_allclose(reordered.predict(complete), plain.predict(complete), **tolerance)
+    assert pickle.loads(pickle.dumps(plain)).summary() == plain.summary()
+    plain.plot().canvas.draw()
+    pd.testing.assert_frame_equal(data, before)
+    with pytest.raises(jm.InputError, match="'Wind' is infinite"):
+        REGRESSIONS[name](data.assign(Wind=np.inf), terms)
 
 
 def test_names_stay_text(air):

@@ -35,7 +35,7 @@ class Expected(NamedTuple):
 
 def incomplete_columns(incomplete: Array | None, p: int) -> Array:
     """The columns that may hold gaps: all by default, and never none, which keeps shapes non-empty."""
-    if incomplete is None:
+    if incomplete is None or len(incomplete) == p:
         return jnp.arange(p, dtype=jnp.int32)
     return jnp.asarray(incomplete if len(incomplete) else [0], dtype=jnp.int32)
 
@@ -127,7 +127,7 @@ def _fold(
     def run(index: Array, carry: Carry) -> Carry:
         block = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, 0, False), rows.blocks)
         block = block._replace(slots=block.slots[:width] if width else None)
-        return visit(carry, linalg.materialise(block), index)
+        return visit(carry, linalg.materialise(block) if len(rows.blocks.values) > 1 else block, index)
 
     if rows.place is not None:
         return lax.fori_loop(first, end, run, carry)

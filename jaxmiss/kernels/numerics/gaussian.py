@@ -47,7 +47,7 @@ class Conditional(NamedTuple):
 
 
 def condition(model: Gaussian, block: Block, incomplete: Array, noise: Array | None = None) -> Conditional:
-    """Condition each row's gaps on its observed values. `incomplete` (q,) lists the columns with gaps.
+    """Condition each row's gaps on its observed values. `incomplete` (q,) lists the columns with gaps, in order.
 
     `noise` (q, G), whose columns are N(0, K[incomplete, incomplete]), turns the conditional means into
     draws, since C noise[m] is N(0, C).
@@ -56,10 +56,11 @@ def condition(model: Gaussian, block: Block, incomplete: Array, noise: Array | N
     residual = jnp.where(block.gaps, 0.0, block.values - model.mean[:, None])
     pull = linalg.transform(model.precision, residual)
     quadratic = (pull * residual).sum(0)
-    precision = model.precision[incomplete][:, incomplete]
+    among = slice(None) if q == p else incomplete
+    precision = model.precision[among][:, among]
     if block.slots is None:
-        cov, logdet = linalg.masked_inverse(precision[:, :, None], block.gaps[incomplete])
-        pull, cells = pull[incomplete], None
+        cov, logdet = linalg.pattern_inverse(precision, block.gaps[among])
+        pull, cells = pull[among], None
     else:
         real, slots = block.slots < q, jnp.minimum(block.slots, q - 1)
         # An identity block after the q x q precision serves the spare slots.
@@ -75,7 +76,9 @@ def condition(model: Gaussian, block: Block, incomplete: Array, noise: Array | N
     quadratic = quadratic - (shift * pull).sum(0)
     if noise is not None:
         shift = linalg.apply(cov, pull + noise)
-    if block.slots is None:
+    if block.slots is None and q == p:
+        residual = residual - shift
+    elif block.slots is None:
         residual = residual - linalg.transform((jnp.arange(p)[:, None] == incomplete).astype(float), shift)
     else:
         residual = residual.at[columns, jnp.arange(residual.shape[1])].add(linalg.materialise(-shift), **_IN_BOUNDS)

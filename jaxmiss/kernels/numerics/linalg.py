@@ -96,6 +96,18 @@ def masked_inverse(a: Array, keep: Array) -> tuple[Array, Array]:
     return jnp.where(pair, result, 0.0), logdet
 
 
+def pattern_inverse(a: Array, keep: Array) -> tuple[Array, Array]:
+    """`masked_inverse` of one matrix (d, d). If the 2^d masks are much fewer than the G wanted, each is done once."""
+    d, count = keep.shape
+    if d < 4 or 4 * 2**d > count:
+        return masked_inverse(a[:, :, None], keep)
+    bits = 1 << np.arange(d, dtype=np.int32)[:, None]
+    table, logdet = masked_inverse(a[:, :, None], jnp.asarray(bits & np.arange(2**d) > 0))
+    rows = materialise(jnp.vstack([table.reshape(d * d, -1), logdet]).T)
+    found = materialise(rows.at[(keep * bits).sum(0, dtype=jnp.int32)].get(mode="promise_in_bounds").T)
+    return found[:-1].reshape(d, d, count), found[-1]
+
+
 @jax.jit
 def cholesky(a: Array) -> Array:
     """Lower Cholesky factors (d, d, ...); NaN where a matrix is not positive definite."""

@@ -47,7 +47,7 @@ class Sampler:
         """The rows of standard normals (rows, n) that `draw` takes."""
         return self.q + 2 * len(self.model.levels)
 
-    def _categories(self, theta: Parameters, current: Data, fresh: Array, normals: Array) -> tuple[Data, Array]:
+    def _categories(self, theta: Parameters, current: Data, fresh: bool, normals: Array) -> tuple[Data, Array]:
         """Draws where `fresh`, and the log probability of the categories that are observed."""
         log_weight = jnp.zeros(self.n)
         for j, coefficients in enumerate(theta.categories):
@@ -60,7 +60,7 @@ class Sampler:
         return current, log_weight
 
     def draw(
-        self, theta: Parameters, normal: Normal, current: Data, normals: Array, memory: Array
+        self, theta: Parameters, normal: Normal, current: Data, normals: Array, memory: float
     ) -> tuple[Data, Array]:
         """New values for the gaps, and the log density of the observed covariates given the drawn categories.
 
@@ -73,11 +73,10 @@ class Sampler:
         mean = linalg.transform(theta.slopes, joint.mean_regressors(self.model, current, self.basis))
         residual = current.x - mean
         # The current gaps differ from their conditional mean by C (K residual), and a draw by -C noise.
-        noise = jnp.sqrt(1 - memory**2) * linalg.transform(normal.root, normals[: self.q])
-        noise -= memory * linalg.transform(normal.model.precision, residual)
-        values, noise = linalg.materialise(
-            (layouts.lay_out(self.layout, residual), layouts.lay_out(self.layout, noise))
-        )
+        noise = (1 - memory**2) ** 0.5 * linalg.transform(normal.root, normals[: self.q])
+        if memory:
+            noise -= memory * linalg.transform(normal.model.precision, residual)
+        values, noise = layouts.lay_out(self.layout, residual), layouts.lay_out(self.layout, noise)
         layout = self.layout._replace(blocks=self.layout.blocks._replace(values=values))
         residual, log_density = (layouts.join(layout, a, self.n) for a in layouts.fill(layout, normal.model, noise))
         return current._replace(

@@ -25,7 +25,7 @@ def _average(key: Array, sampler: Sampler, theta: Parameters, draws: int, terms:
     def draw(index: Array) -> tuple[Array, Array]:
         normals = random.normal(jax.random.fold_in(key, index // 2), (1 + sampler.normals_needed, sampler.n))
         normals = normals * (1 - 2 * (index % 2))
-        rows, log_weight = sampler.draw(theta, normal, guess, normals[1:], jnp.array(0.0))
+        rows, log_weight = sampler.draw(theta, normal, guess, normals[1:], 0.0)
         logs, values = terms(rows, sampler.eta(theta, rows), normals[0])
         finite = jnp.isfinite(logs + values)
         return jnp.where(finite, logs + log_weight, -1e300), jnp.where(finite, values, 0.0)

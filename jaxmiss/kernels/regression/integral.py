@@ -36,7 +36,7 @@ def condition(x: Array, mean: Array, cov: Array, offset: Array, b: Array) -> Giv
     """Condition on `x` (q, G), which holds NaN, with means (q, G or 1)."""
     seen = ~jnp.isnan(x)
     residual = jnp.where(seen, jnp.where(seen, x, 0.0) - mean, 0.0)
-    precision, logdet = linalg.materialise(linalg.masked_inverse(cov[:, :, None], seen))
+    precision, logdet = linalg.materialise(linalg.pattern_inverse(cov, seen))
     u, w = linalg.apply(precision, residual), b[:, None] - linalg.apply(precision, (cov @ b)[:, None])
     u, w = linalg.materialise((u, w))
     expected, shared = mean + linalg.transform(cov, u), jnp.where(seen, 0.0, linalg.transform(cov, w))

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import block_diag
 from jax.typing import ArrayLike
@@ -41,22 +40,18 @@ def _metropolis(sampler: Sampler, key: Array, theta: Parameters, normal: Normal,
     def log_target(rows: Data) -> Array:
         return sampler.response(theta, rows.y, sampler.eta(theta, rows)) + sampler.missingness(theta, rows)
 
-    def move(state: tuple[Data, Array], inputs: tuple[Array, Array]) -> tuple[tuple[Data, Array], None]:
-        (rows, target), (normals, memory) = state, inputs
-        proposal, log_weight = linalg.materialise(sampler.draw(theta, normal, rows, normals[2:], memory))
+    normals, target = random.normal(key, (2, 2 + sampler.normals_needed, sampler.n)), log_target(current)
+    for step, memory in zip(normals, (0.0, LOCAL_MEMORY), strict=True):
+        proposal, log_weight = sampler.draw(theta, normal, current, step[2:], memory)
+        proposal = proposal._replace(x=linalg.materialise(proposal.x))
         proposed = log_target(proposal)
         ratio = proposed - target
-        if sampler.model.levels:  # the observed covariates' density changes with the categories
-            ratio += log_weight - sampler.draw(theta, normal, rows, normals[2:], jnp.array(1.0))[1]
-        accepted = -exponential(normals) < ratio  # false if the design is not finite at the proposal
-        x, codes, target = (
-            jnp.where(accepted, *pair)
-            for pair in zip((proposal.x, proposal.codes, proposed), (rows.x, rows.codes, target), strict=True)
-        )
-        return (rows._replace(x=x, codes=codes), target), None
-
-    normals = random.normal(key, (2, 2 + sampler.normals_needed, sampler.n))
-    return lax.scan(move, (current, log_target(current)), (normals, np.array([0.0, LOCAL_MEMORY])))[0][0]
+        if sampler.model.levels and not memory:  # the observed covariates' density changes with the categories
+            ratio += log_weight - sampler.draw(theta, normal, current, step[2:], 1.0)[1]
+        accepted = -exponential(step) < ratio  # false if the design is not finite at the proposal
+        x, codes = jnp.where(accepted, proposal.x, current.x), jnp.where(accepted, proposal.codes, current.codes)
+        current, target = current._replace(x=x, codes=codes), jnp.where(accepted, proposed, target)
+    return current
 
 
 def _logit(
@@ -163,7 +158,7 @@ def fit_saem(
 ) -> RegressionFit:
     """Fit `model` by SAEM, until the coefficients' Monte Carlo error is `tolerance` standard errors.
 
-    Standard errors come from Louis's formula over all parameters. The log-likelihoods take `draws` draws of
+    Standard errors come from Louis's formula over all parameters, and include that error. The log-likelihoods take `draws` draws of
     importance sampling, and are NaN without. Weights must be 0 or 1. See `model.prepare` for `keep` and `penalty`.
     """
     rows, basis, first = joint.prepare(model, data, state, keep, penalty)
@@ -173,9 +168,7 @@ def fit_saem(
     def sweep(key: Array, state: tuple[Array, Array, list[Any]], flat: Array, step: Array) -> Sweep:
         theta = unravel(flat)
         normal = Normal.of(theta)
-        current = linalg.materialise(
-            _metropolis(sampler, key, theta, normal, rows._replace(x=state[0], codes=state[1]))
-        )
+        current = _metropolis(sampler, key, theta, normal, rows._replace(x=state[0], codes=state[1]))
         theta, updates = _maximise(sampler, theta, normal, current, free, state[2], step)
         scores, complete = jnp.concatenate([u.scores for u in updates]), block_diag(*(u.information for u in updates))
         return Sweep((current.x, current.codes, [u.average for u in updates]), ravel_pytree(theta)[0], scores, complete)
@@ -199,6 +192,7 @@ def fit_saem(
     )
     theta = unravel(found.theta)
     beta, cov, status = joint.coefficients(model, rows, basis, theta.beta, found.cov[:k, :k], found.status)
+    cov += jnp.diag(found.mc_error**2)
     llf, conditional = log_likelihoods(likelihood_key, sampler, theta, draws) if draws else (jnp.array(jnp.nan),) * 2
     variance, runaway = jnp.exp(theta.log_variance.sum()) * basis.y_scale**2, jnp.zeros(k)
     return RegressionFit(

@@ -43,7 +43,8 @@ def _stack(rows: list[np.ndarray], n: int) -> np.ndarray:
 class Encoding:
     """Which covariates are conditioned on and which are modelled, fixed on the rows of one fit.
 
-    `modelled` names covariates to model even if they are complete here.
+    `modelled` names covariates to model even if they are complete here. With `main_effects`, the kernel's z holds
+    the complete covariates themselves, not the formula's terms in them.
     """
 
     def __init__(
@@ -53,8 +54,9 @@ class Encoding:
         y: np.ndarray,
         auxiliary: pd.DataFrame,
         modelled: frozenset[str] = frozenset(),
+        main_effects: bool = False,
     ) -> None:
-        self.covariates, self.notes = formula.covariates, []
+        self.covariates, self.notes, self._main_effects = formula.covariates, list[str](), main_effects
         self.coder = Coder(frame, self.covariates)
         columns = self.coder(frame, self.covariates)
         if empty := [name for name in self.covariates if np.isnan(columns[name]).all()]:
@@ -129,7 +131,9 @@ class Encoding:
         """The model's columns that need no incomplete covariate, and the complete covariates that are in none."""
         if not self.incomplete:
             return np.empty((0, n))
-        own = self.keep & [not column.variables & set(self.incomplete) for column in self.columns]
+        own = self.keep & [
+            not (self._main_effects or column.variables & set(self.incomplete)) for column in self.columns
+        ]
         alone = {name for column, kept in zip(self.columns, own, strict=True) if kept for name in column.variables}
         rest = [name for name in self.needed if name not in alone and name not in self.incomplete]
         mains = [

@@ -132,7 +132,7 @@ def _choose_rows(request: Request) -> tuple[np.ndarray, list[str]]:
             raise InputError("No row is complete. Use method='auto', which takes every row.")
         return used, [f"Dropped {n - used.sum()} of {n} rows for their gaps."] if not used.all() else []
     # A row without a response can only inform the covariate model, and not if that model involves the response.
-    complete = seen[scored].all(0)
+    complete = seen[scored].all(0) & ~request.frame.columns.isin(request.modelled)
     helps = ~scored & seen[:, complete].all(1) & seen[:, ~complete].any(1)
     helps &= not (request.ni or request.auxiliary.shape[1] or request.method == "semiparametric")
     notes = [f"{helps.sum()} rows lack the response, and only inform the covariates' model."] * int(helps.any())
@@ -147,7 +147,9 @@ class Estimation:
         self.request = request
         used, self.notes = _choose_rows(request)
         frame, y = request.frame.loc[used], request.y[used]
-        self.encoding = encoding = Encoding(request.formula, frame, y, request.auxiliary.loc[used], request.modelled)
+        self.encoding = encoding = Encoding(
+            request.formula, frame, y, request.auxiliary.loc[used], request.modelled, request.method == "semiparametric"
+        )
         self.n, self.scored = len(y), int((~np.isnan(y)).sum())
         if self.scored <= encoding.keep.sum() and (request.linear or not request.penalty):
             raise InputError(f"{self.scored} rows with a response are too few for {len(encoding.keep)} coefficients.")
