@@ -63,8 +63,8 @@ def parse_column(column: pd.Series, mark: str, missing: list[str], as_text: bool
         line = cells.index[~numeric][0]
         if line == column.index[0] and not any(map(str.isdigit, cells[line])) and numeric.iloc[1:].all():
             raise InputError(
-                f"Column {column.name!r} holds numbers, but line {line} has {cells[line]!r}. If that line is the header, "
-                f"give skip={line - 1}; if it holds units, remove it; otherwise correct the cell or list it in `missing`."
+                f"Column {column.name!r} holds numbers, but line {line} has {cells[line]!r}. If that line is the "
+                f"header, give skip={line - 1}; if it holds units, remove it; otherwise correct the cell."
             )
         raise InputError(
             f"Column {column.name!r} holds numbers, but line {line} has {cells[line]!r} (the decimal mark is "

@@ -79,7 +79,7 @@ def run_saem(
     tolerance: ArrayLike,
     max_iterations: int,
 ) -> SAEMResult:
-    """Run ``sweep(key, state, theta, step)`` until `watch @ theta` has a Monte Carlo error of `tolerance` standard errors.
+    """Run ``sweep(key, state, theta, step)`` until `watch @ theta` is known to `tolerance` standard errors.
 
     `free` (d,) marks the parameters that are estimated, and `prior` (d, d) is the precision of their penalty.
     ``hopeless(theta)`` ends the run as ``NOT_IDENTIFIED``.
@@ -134,8 +134,8 @@ def run_saem(
         )
         theta = jnp.where(jump, mean[:d] + correction / jnp.maximum(distance, 1.0), theta)
         restart = jump | (result.iterations <= BURN_IN)
-        kept = jax.tree.map(lambda a: jnp.where(restart, 0, a), (sums, count, moments))
-        return _Run(state, theta, *kept, result, failed | (settled & (noise <= tolerance)))
+        sums, count, moments = jax.tree.map(lambda a: jnp.where(restart, 0, a), (sums, count, moments))
+        return _Run(state, theta, sums, count, moments, result, failed | (settled & (noise <= tolerance)))
 
     zero, trace = jnp.array(0), jnp.full((batches * BATCH, len(watch)), jnp.nan)
     result = SAEMResult(

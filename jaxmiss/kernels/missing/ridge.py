@@ -29,7 +29,7 @@ class Fitted(NamedTuple):
 def with_weakest_ridge(
     x: Array, incomplete: Array | None, use: Callable[[NormalEM, Ridge, Array], tuple[Any, Array]] | None = None
 ) -> Fitted:
-    """Fit `x` (n, p), and run ``use(em, ridge, valid) -> (result, status)``, with the weakest ridge that both accept."""
+    """Fit `x` (n, p) and run ``use(em, ridge, valid) -> (result, status)``, with the weakest ridge both accept."""
     n, p = (~jnp.isnan(x)).any(1).sum(), x.shape[1]
     ladder = jnp.stack([0.0, 1e-5 * n, jnp.maximum(1.0, 0.01 * n), jnp.maximum(p + 2.0, 0.1 * n)])
 

@@ -193,6 +193,7 @@ class _Problem:
         if not mixed:
             return Curvature(sums.value, sums.gradient, observed, metric, sums.conditional)
         # Not knowing the levels costs the variance of the score across a row's copies.
+        assert mixing is not None
         lost = mixing[0] - mixing[1].T @ (mixing[1] / jnp.where(self.weight > 0, self.weight, 1.0)[:, None])
         conditional = self.weight @ (total - self.log_sum(covariates))
         return Curvature(self.weight @ total, sums.gradient, observed - lost, metric, conditional)
@@ -236,8 +237,10 @@ def fit_exact(
 
     def evaluate(theta: Array) -> Curvature:
         at, pull = problem.evaluate(unravel(theta)), prior @ theta
-        matrices = (linalg.restrict(matrix + prior, free) for matrix in (at.information, at.metric))
-        return Curvature(at.value - theta @ pull / 2, free * (at.gradient - pull), *matrices, (at.value, at.extra))
+        observed, metric = (linalg.restrict(matrix + prior, free) for matrix in (at.information, at.metric))
+        return Curvature(
+            at.value - theta @ pull / 2, free * (at.gradient - pull), observed, metric, (at.value, at.extra)
+        )
 
     def hopeless(theta: Array, step: Array, squared: Array) -> Array:
         """Whether a step that would gain next to nothing would still move the linear predictor far."""

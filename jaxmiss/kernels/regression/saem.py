@@ -140,7 +140,8 @@ def _maximise(
         updates.append(
             each._replace(scores=each.scores.reshape(-1, sampler.n), information=block_diag(*each.information))
         )
-    return Parameters(beta, log_variance, *updates[1].value, categories, missingness), updates
+    slopes, cov = updates[1].value
+    return Parameters(beta, log_variance, slopes, cov, categories, missingness), updates
 
 
 @partial(jax.jit, static_argnames=("model", "max_iterations", "draws"))
@@ -158,8 +159,9 @@ def fit_saem(
 ) -> RegressionFit:
     """Fit `model` by SAEM, until the coefficients' Monte Carlo error is `tolerance` standard errors.
 
-    Standard errors come from Louis's formula over all parameters, and include that error. The log-likelihoods take `draws` draws of
-    importance sampling, and are NaN without. Weights must be 0 or 1. See `model.prepare` for `keep` and `penalty`.
+    Standard errors come from Louis's formula over all parameters, and include that error. The log-likelihoods take
+    `draws` draws of importance sampling, and are NaN without. Weights must be 0 or 1. See `model.prepare` for `keep`
+    and `penalty`.
     """
     rows, basis, first = joint.prepare(model, data, state, keep, penalty)
     sampler, (start, unravel), k = Sampler(model, rows, basis), ravel_pytree(first), len(first.beta)

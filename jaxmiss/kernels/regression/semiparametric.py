@@ -73,7 +73,7 @@ def fit_semiparametric(
         others = real & ((~seen).sum(0) == ~own)
         return fit_logistic(features * mask[:, None], own.astype(float), others.astype(float), ridge).beta
 
-    alpha = jax.vmap(response_model)(allowed, seen)
+    alpha = jax.vmap(response_model)(jnp.asarray(allowed), seen)
 
     def log_pattern(rows: Data, seen: Array) -> Array:
         eta = alpha @ joint.features(model, rows, basis)

@@ -177,7 +177,7 @@ class Encoding:
         )
         # Padding repeats a row with weight zero, so that it stays within every function's domain.
         data = Data._make(np.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, frames.bucket(n) - n)], "edge") for a in arrays)
-        return data._replace(weight=frames.pad_rows(arrays[1], 0.0))
+        return data._replace(weight=data.weight * (np.arange(frames.bucket(n)) < n))
 
     def is_linear_in_gaps(self, data: Data) -> bool:
         """Whether each continuous incomplete covariate enters linearly, with one slope for all rows."""

@@ -101,7 +101,8 @@ def _advice(estimation: Estimation, raw: Any, status: int) -> list[str]:
     )
     if status == Status.NOT_CONVERGED and estimation.method == "saem":
         return [
-            f"SAEM had not settled after {raw.iterations} sweeps; see plot(). Raise max_iterations, unless {causes}. {remedy}"
+            f"SAEM had not settled after {raw.iterations} sweeps; see plot().",
+            f"Raise max_iterations, unless {causes}. {remedy}",
         ]
     return [f"No proper maximum was found: perhaps {causes}. {remedy}"]
 

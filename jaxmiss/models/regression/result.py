@@ -48,7 +48,7 @@ class Regression(Fit):
         return pd.Series(prediction.predict(self._estimation, self._raw, frame), index=frame.index, name="prediction")
 
     def lr_test(self, terms: Columns = None) -> TestResult:
-        """The likelihood-ratio test that `terms`, or single coefficients, are zero; by default all but the intercept."""
+        """The likelihood-ratio test that `terms` or single coefficients are zero; by default all the slopes."""
         return comparison.lr_test(self._estimation, self.llf, self.status, terms)
 
     def select(self, criterion: str = "bic", *, always: Columns = None) -> comparison.Selection:

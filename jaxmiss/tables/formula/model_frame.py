@@ -122,12 +122,13 @@ class Binder:
         self.state.append(pieces)
         return Node("frozen", node.children, len(self.state) - 1)
 
-    def factor(self, node: Node, text: str) -> tuple[Coded, list[str], list[str]]:
+    def factor(self, node: Node, text: str) -> tuple[Coded, tuple[list[str], list[str]]]:
         """The factor, with the suffixes of its columns' names: all, and when it drops a level."""
         if node.kind != "C" and not self._is_text(node):
             bound = self.bind(node, text)
             self.observed(bound, text)
-            return (Coded(bound, None), *[self.labels if bound.kind == "frozen" else [""]] * 2)
+            labels = self.labels if bound.kind == "frozen" else [""]
+            return Coded(bound, None), (labels, labels)
         inner, (coding, reference) = (node.children[0], node.value) if node.kind == "C" else (node, ("treatment", None))
         bound = inner if self._is_text(inner) else self.bind(inner, text, False)
         values = np.unique(self.observed(bound, text))
@@ -149,7 +150,7 @@ class Binder:
         contrasts[dropped] = -1.0 * (coding == "sum")
         self.state.append((values, contrasts))
         reduced = [f"[{coding[0].upper()}.{level}]" for j, level in enumerate(levels) if j != dropped]
-        return Coded(bound, len(self.state) - 1), [f"[{level}]" for level in levels], reduced
+        return Coded(bound, len(self.state) - 1), ([f"[{level}]" for level in levels], reduced)
 
 
 def bind(formula: Formula, binder: Binder) -> tuple[Design, list[Column]]:
@@ -157,9 +158,9 @@ def bind(formula: Formula, binder: Binder) -> tuple[Design, list[Column]]:
     factors = list(formula.factors)
     bound = [binder.factor(formula.factors[factor], factor.text) for factor in factors]
     terms = tuple(tuple(map(factors.index, term)) for term in formula.terms)
-    structure = syntax.contrasts(terms, tuple(coded.levels is not None for coded, _, _ in bound))
+    structure = syntax.contrasts(terms, tuple(coded.levels is not None for coded, _ in bound))
     count = sum(
-        math.prod(len(bound[j][1 + reduced]) for j, reduced in product) for term in structure for product in term
+        math.prod(len(bound[j][1][reduced]) for j, reduced in product) for term in structure for product in term
     )
     if not 0 < count <= MAX_COEFFICIENTS:
         raise InputError(f"The formula has {count:,} coefficients; it needs from 1 to {MAX_COEFFICIENTS}.")
@@ -168,11 +169,11 @@ def bind(formula: Formula, binder: Binder) -> tuple[Design, list[Column]]:
         label = ":".join(factor.text for factor in term) or "Intercept"
         for product in products:
             variables = frozenset(name for j, _ in product for name in bound[j][0].node.columns)
-            names = [[factors[j].text + suffix for suffix in bound[j][1 + reduced]] for j, reduced in reversed(product)]
+            names = [[factors[j].text + suffix for suffix in bound[j][1][reduced]] for j, reduced in reversed(product)]
             columns += [
                 Column(":".join(parts[::-1]) or "Intercept", label, variables) for parts in itertools.product(*names)
             ]
-    return Design(tuple(coded for coded, _, _ in bound), tuple(tuple(p) for term in structure for p in term)), columns
+    return Design(tuple(coded for coded, _ in bound), tuple(tuple(p) for term in structure for p in term)), columns
 
 
 def independent(matrix: np.ndarray) -> np.ndarray:
@@ -180,7 +181,7 @@ def independent(matrix: np.ndarray) -> np.ndarray:
     keep, size = np.zeros(len(matrix), bool), np.linalg.norm(matrix, axis=1)
     if len(matrix) and np.ptp(matrix[0]) == 0 and size[0] > 0:  # centring keeps a large offset from hiding a column
         matrix = np.vstack([matrix[:1], matrix[1:] - matrix[1:].mean(1, keepdims=True)])
-    triangle, found = np.linalg.qr(matrix.T, mode="r").T, np.empty((0, min(matrix.shape)))
+    triangle, found = np.transpose(np.linalg.qr(matrix.T, mode="r")), np.empty((0, min(matrix.shape)))
     for j, row in enumerate(triangle):
         rest = row - (found @ row) @ found
         rest -= (found @ rest) @ found

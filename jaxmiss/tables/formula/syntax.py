@@ -57,7 +57,7 @@ def parse(formula: str, columns: tuple[str, ...]) -> tuple[Factor, tuple[Term, .
         ) from None
     if too_many:
         raise InputError(f"The formula expands to more than {MAX_TERMS:,} terms.")
-    sides = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
+    sides: list[Any] = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
     if (
         any(side is None or isinstance(side, tuple) for side in sides)
         or len(sides[0]) != 1
