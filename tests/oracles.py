@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 from scipy import stats
@@ -86,3 +87,9 @@ def assert_unbiased(draws, truth, z=4):
     """The mean over the first axis is within z Monte Carlo errors of `truth`."""
     draws = np.asarray(draws)
     assert np.all(np.abs(draws.mean(0) - truth) <= z * draws.std(0) / np.sqrt(len(draws))), draws.mean(0)
+
+
+def assert_reproduced(first, second):
+    """Equal to the last bit on a CPU. A GPU adds in no fixed order, so there only to rounding."""
+    exact = {"check_exact": True} if jax.default_backend() == "cpu" else {"rtol": 1e-9, "atol": 1e-12}
+    pd.testing.assert_frame_equal(first, second, **exact)

@@ -3,12 +3,12 @@ import subprocess
 import sys
 import time
 
-import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
 import jaxmiss as jm
 from jaxmiss.cli.main import app
+from tests.oracles import assert_reproduced
 
 STUDY = """
 replicates = 20000
@@ -60,7 +60,7 @@ def test_after_ctrl_c_and_a_kill_the_same_command_gives_the_same_results(config,
         assert not jm.open_study(folder).complete
     subprocess.run(command, check=True, capture_output=True)
     expected = jm.run_study(config, replicates=60_000).summary
-    pd.testing.assert_frame_equal(jm.open_study(folder).summary, expected, check_exact=True)
+    assert_reproduced(jm.open_study(folder).summary, expected)
 
 
 def test_help_imports_nothing_heavy():

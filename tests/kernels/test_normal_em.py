@@ -21,7 +21,7 @@ def test_estimate_is_the_oracles_fixed_point(n, p, rate):
         assert_allclose(em.llf, oracles.loglik(em.mean, em.cov, x), rtol=1e-11)
         trace = em.trace[: em.iterations + 1]
         assert (np.diff(trace) >= 0).all()
-        assert trace[-1] == em.llf
+        assert_allclose(trace[-1], em.llf, rtol=1e-14)
 
 
 @pytest.mark.parametrize(("n", "p"), [(150, 3), (24, 4)])

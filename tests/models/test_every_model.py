@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxmiss as jm
+from tests.oracles import assert_reproduced
 
 COLUMNS = ["Ozone", "Solar.R", "Wind", "Temp"]
 MODELS = {
@@ -100,7 +101,7 @@ def test_bootstrap_agrees_with_the_standard_error_of_a_mean(model, data, faithfu
     draws, term = fit.bootstrap(400, seed=1), next(term for term in fit.terms if term.startswith("mean"))
     assert draws[term].std() == pytest.approx(fit.bse[term], rel=0.2)
     assert (np.abs(draws.mean() - fit.params) < draws.std()).all()
-    pd.testing.assert_frame_equal(fit.bootstrap(70, seed=1), draws.iloc[:70], check_exact=True)
+    assert_reproduced(fit.bootstrap(70, seed=1), draws.iloc[:70])
 
 
 REGRESSIONS = {

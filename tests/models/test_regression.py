@@ -1,5 +1,6 @@
 import json
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -53,7 +54,7 @@ def test_complete_cases_match_glm(pima):
 def test_linear_matches_lavaan_once_the_correction_is_undone(air):
     fit = jm.linear(AIR, air)
     assert_allclose(fit.params, R["lavaan"]["estimate"], rtol=1e-6)
-    assert_allclose(fit.bse * np.sqrt((116 - 4) / 116), R["lavaan"]["std_error"], rtol=1e-5)
+    assert_allclose(fit.bse * np.sqrt(fit.tidy()["df"] / (fit.tidy()["df"] + 4)), R["lavaan"]["std_error"], rtol=1e-5)
     saem = jm.linear(AIR, air, method="saem")
     assert_near(saem, fit.params, 0.1)
     assert_allclose(saem.bse, fit.bse, rtol=0.02)
@@ -118,8 +119,9 @@ def test_under_ni_the_joint_model_removes_the_bias_and_the_test_sees_the_depende
         jm.logistic("y ~ .", data),
     )
     ignorable, joint = jm.logistic("y ~ .", gappy), jm.logistic("y ~ .", gappy, mechanism="ni", tolerance=0.15)
-    assert ((ignorable.params - full.params).abs() / ignorable.bse).max() > 4
-    assert_near(joint, full.params, 3)
+    # An efficient fit to part of the data differs from the fit to all of it by this much.
+    gaps = [(fit.params - full.params).abs() / np.sqrt(fit.bse**2 - full.bse**2) for fit in (ignorable, joint)]
+    assert gaps[0].max() > 3.5 > gaps[1].max()
     assert joint.predict(gappy[:1000].dropna()).mean() == approx(gappy[:1000].dropna()["y"].mean(), abs=0.06)
     assert jm.ni_test("y ~ .", gappy).pvalue < 1e-10
     assert jm.ni_test("y ~ .", jm.ampute(data, "mar", drivers="y", **options)).pvalue > 0.01
@@ -149,6 +151,8 @@ def test_separation_is_named_and_the_penalty_cures_it(pima):
     data = pima.assign(rare=pima.index == 7)
     with pytest.warns(jm.FitWarning, match="no maximum: 'rare' separate.*penalty=True"):
         assert jm.logistic("type ~ glu + skin + rare", data).status == "not_identified"
+    with pytest.warns(jm.FitWarning, match="no maximum: 'rare' separate"):
+        jm.logistic("type ~ glu + skin + rare", data, method="saem", max_iterations=500)
     assert jm.logistic("type ~ glu + skin + rare", data, penalty=True).status == "ok"
     data = pima.dropna().assign(type=lambda d: d["glu"] > 120)
     with pytest.warns(jm.FitWarning, match="'glu'"):
@@ -176,6 +180,44 @@ def test_semiparametric_is_close_on_pima_and_unreliable_with_few_complete_rows(p
         assert jm.logistic("type ~ .", thin, method="semiparametric", bootstrap=0).status == "unreliable"
 
 
+def test_observed_values_on_a_cut_point_stay_on_their_side():
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        data = pd.DataFrame({"x": 1.0 * rng.integers(0, 11, 250)})
+        data["y"] = 2 * (data["x"] >= 1) + rng.normal(size=250)
+        for formula in ("y ~ I(x >= 1)", "y ~ I(x == 0)"):
+            assert_near(
+                jm.linear(formula, data.assign(x=data["x"].mask(data.index == 0))), jm.linear(formula, data).params, 0.6
+            )
+
+
+def test_what_no_row_informs_is_named(air):
+    apart = air.assign(**{"Solar.R": air["Solar.R"].where(air.index < 70), "Wind": air["Wind"].where(air.index >= 70)})
+    with pytest.warns(jm.FitWarning, match="Never observed together.*'Solar.R', 'Wind'"):
+        assert jm.linear(AIR, apart).status == "not_identified"
+    with pytest.warns(jm.FitWarning, match="'Solar.R' is never observed where 'late'"):
+        assert jm.linear("Ozone ~ Solar.R + late + Temp", apart.assign(late=air.index >= 70)).status == "not_identified"
+
+
+def test_copies_with_gaps_of_their_own_are_left_out(air):
+    data, plain = air.assign(copy=(2 * air["Wind"] + 1).mask(air.index % 4 == 0)), jm.linear(AIR, air)
+    assert_allclose(jm.linear(AIR + " + copy", data).params.dropna(), plain.params, rtol=1e-6)
+    assert "auxiliary 'copy'" in jm.linear(AIR, data, auxiliary="copy").summary()
+
+
+def test_small_linear_fits_cover():
+    xs = oracles.normal_data(0, 30, 3, size=(2000,))
+    ys = xs @ [1, -0.7, 0.5] + np.random.default_rng(1).normal(size=(2000, 30))
+    xs[..., :2][np.random.default_rng(2).random((2000, 30, 2)) < 0.3] = np.nan
+    fits = jax.device_get(
+        jax.vmap(lambda x, y: jm.kernels.fit_exact(*jm.kernels.main_effects(x, y, (0, 1), linear=True)))(xs, ys)
+    )
+    reach = stats.t.ppf(0.975, fits.df[:, None]) * np.sqrt(np.diagonal(fits.cov, axis1=1, axis2=2))
+    covered = (np.abs(fits.beta - [0, 1, -0.7, 0.5]) < reach)[fits.status == 0]
+    assert len(covered) > 1900
+    assert 0.93 < covered.mean() < 0.97
+
+
 def test_regressions_pool_over_imputations(air):
     assert_near(jm.multiple_impute(air).fit(jm.linear, AIR), jm.linear(AIR, air).params, 0.5)
 
@@ -184,6 +226,8 @@ def test_a_new_level_is_refused_at_prediction(pima):
     data = pima.assign(g=np.where(pima["age"] > 30, "old", "young"))
     with pytest.raises(jm.InputError, match="'g' has the level 'new'"):
         jm.logistic("type ~ g", data).predict(data.assign(g="new"))
+    data.loc[0, ["type", "g"]] = None, "new"
+    assert jm.logistic("type ~ g", data).predict().isna().tolist() == [True] + [False] * 299
 
 
 @pytest.mark.parametrize(

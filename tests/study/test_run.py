@@ -13,14 +13,14 @@ from pytest import approx
 import jaxmiss as jm
 from jaxmiss.study import run as engine
 from jaxmiss.study.folder import Folder
-from tests.oracles import DATA, ROOT
+from tests.oracles import DATA, ROOT, assert_reproduced
 
 
 def same(first, second):
     def values(table):
         return table.astype(dict.fromkeys(table.select_dtypes("category"), str)).reset_index(drop=True)
 
-    pd.testing.assert_frame_equal(values(first), values(second), check_exact=True)
+    assert_reproduced(values(first), values(second))
 
 
 def run(config, out=None, **options):

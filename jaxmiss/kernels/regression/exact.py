@@ -254,12 +254,13 @@ def fit_exact(
     status = require(
         ~(found.abandoned | running), Status.NOT_IDENTIFIED, require(found.converged, Status.NOT_CONVERGED)
     )
-    cov = jnp.where(found.converged, found.cov[:k, :k], jnp.nan)
-    beta, cov, status = joint.coefficients(model, rows, basis, theta.beta, cov, status)
+    cov = jnp.where(found.converged, found.cov, jnp.nan)
+    beta, cov, df, status = joint.coefficients(model, rows, basis, theta.beta, cov, status)
     response_units, covariate_units = joint.log_units(rows, basis)
     return RegressionFit(
         beta=beta,
         cov=cov,
+        df=df,
         variance=jnp.exp(theta.log_variance.sum()) * basis.y_scale**2,
         llf=found.at.extra[0] - response_units - covariate_units,
         conditional_llf=found.at.extra[1] - response_units,

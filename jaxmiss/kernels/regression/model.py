@@ -80,6 +80,7 @@ class Parameters(NamedTuple):
 class RegressionFit(NamedTuple):
     beta: Array  # (k,), in the formula's terms and the data's units
     cov: Array  # (k, k)
+    df: Array  # of t tests; infinite for a logistic model
     variance: Array  # of a linear model's errors, by maximum likelihood
     llf: Array  # of the response and the observed part of the incomplete covariates
     conditional_llf: Array  # of the response given the observed covariates
@@ -133,9 +134,9 @@ def own_features(model: Model, data: Data) -> np.ndarray:
     return np.repeat(np.arange(len(sizes)), sizes) == np.arange(1, len(sizes) - 1)[:, None]
 
 
-def observed(data: Data) -> Array:
+def observed(data: Data, xp: Any = jnp) -> Array:
     """(incomplete variables, n), in the order of `own_features`."""
-    return jnp.concatenate([data.codes >= 0, ~jnp.isnan(data.x)])
+    return xp.concatenate([data.codes >= 0, ~xp.isnan(data.x)])
 
 
 def filled(rows: Data) -> Data:
@@ -221,24 +222,25 @@ def log_units(rows: Data, basis: Basis) -> tuple[Array, Array]:
     )
 
 
-def coefficients(
-    model: Model, rows: Data, basis: Basis, beta: Array, cov: Array, status: Array
-) -> tuple[Array, Array, Array]:
-    """The coefficients, their covariance and the status in the formula's terms, from those in the basis.
+def coefficients(model: Model, rows: Data, basis: Basis, beta: Array, cov: Array, status: Array) -> tuple[Array, ...]:
+    """The coefficients, their covariance, the degrees of freedom and the status, from `cov` of all parameters.
 
-    A linear model's covariance gains the factor n / (n - k), which gives least squares when nothing is missing.
-    A logistic one is unreliable when the outcome is almost determined and the data barely fix how sharply.
+    A linear model's covariance gains the factor n / (n - k), where n complete rows would fix the error variance as
+    well, which gives least squares when nothing is missing. A logistic one is unreliable when the outcome is almost
+    determined and the data barely fix how sharply.
     """
-    free = (basis.transform != 0).any(0)
-    cov = jnp.where(free[:, None] & free, cov, 0.0)
+    free, k, df = (basis.transform != 0).any(0), len(beta), jnp.array(jnp.inf)
+    own = jnp.where(free[:, None] & free, cov[:k, :k], 0.0)
     if model.linear:
         n = rows.weight @ ~jnp.isnan(rows.y)
-        cov, status = cov * n / (n - free.sum()), require(n > free.sum(), Status.NOT_IDENTIFIED, status)
+        n = jnp.fmin(n, 2 / cov[k, k]) if len(rows.x) or model.levels else n
+        df, status = jnp.maximum(n - free.sum(), 1.0), require(n >= free.sum() + 1, Status.UNRELIABLE, status)
+        own = own * (df + free.sum()) / df
     else:
         square = beta @ beta  # the mean square of the linear predictor
-        status = require((square < 25) | (beta @ cov @ beta < 0.25 * square**2), Status.UNRELIABLE, status)
+        status = require((square < 25) | (beta @ own @ beta < 0.25 * square**2), Status.UNRELIABLE, status)
     transform = basis.y_scale * basis.transform
-    return transform @ beta, transform @ cov @ transform.T, status
+    return transform @ beta, transform @ own @ transform.T, df, status
 
 
 @dataclass(frozen=True)

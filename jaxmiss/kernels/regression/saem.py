@@ -18,6 +18,7 @@ from jax.typing import ArrayLike
 from jaxmiss.kernels.em import information
 from jaxmiss.kernels.em.stochastic import Sweep, run_saem
 from jaxmiss.kernels.numerics import linalg, random
+from jaxmiss.kernels.numerics.status import Status, require
 from jaxmiss.kernels.regression import categorical
 from jaxmiss.kernels.regression import model as joint
 from jaxmiss.kernels.regression.draws import Normal, Sampler, exponential
@@ -25,6 +26,7 @@ from jaxmiss.kernels.regression.importance import log_likelihoods
 from jaxmiss.kernels.regression.model import Data, Model, Parameters, RegressionFit
 
 LOCAL_MEMORY = 0.7
+SEPARATED = 1000.0  # the root mean square standard error of the log odds
 
 
 class _Update(NamedTuple):
@@ -193,13 +195,16 @@ def fit_saem(
         max_iterations=max_iterations,
     )
     theta = unravel(found.theta)
-    beta, cov, status = joint.coefficients(model, rows, basis, theta.beta, found.cov[:k, :k], found.status)
+    # Under separation the chain seems settled, because the standard error grows even faster than the coefficient.
+    status = require(model.linear | ~(jnp.trace(found.cov[:k, :k]) > SEPARATED**2), Status.NOT_IDENTIFIED, found.status)
+    beta, cov, df, status = joint.coefficients(model, rows, basis, theta.beta, found.cov, status)
     cov += jnp.diag(found.mc_error**2)
     llf, conditional = log_likelihoods(likelihood_key, sampler, theta, draws) if draws else (jnp.array(jnp.nan),) * 2
     variance, runaway = jnp.exp(theta.log_variance.sum()) * basis.y_scale**2, jnp.zeros(k)
     return RegressionFit(
         beta,
         cov,
+        df,
         variance,
         llf,
         conditional,

@@ -39,6 +39,8 @@ class LogisticClassifier(ClassifierMixin, BaseEstimator):
         self.classes_, codes = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise InputError("y holds only one class.")
+        if len(empty := np.flatnonzero(np.isnan(X).all(0))):
+            raise InputError(f"The columns of X at positions {empty.tolist()} hold only NaN.")
         frame = pd.DataFrame(X).add_prefix("x")
         options = {"method": self.method, "penalty": self.penalty, "seed": self.seed, "bootstrap": 0}
         self.result_ = logistic("y ~ .", frame.assign(y=codes), **options)  # type: ignore[arg-type]

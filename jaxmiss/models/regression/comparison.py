@@ -124,6 +124,8 @@ def select_terms(estimation: Estimation, criterion: str, always: Columns) -> Sel
     table.insert(1, "difference", table[criterion] - table[criterion].iloc[0])
     search = "all" if len(labels) <= EXHAUSTIVE_UP_TO else "a stepwise search through"
     notes = [f"Fitted {search} {len(table)} candidates. Intervals from a refit do not allow for the selection."]
+    if encoding.incomplete:
+        notes.append("Every candidate uses all the covariates to inform the gaps, so a refit's criterion can differ.")
     if failed := int(np.isinf(table[criterion]).sum()):
         notes.append(f"{failed} of them had no proper maximum, and rank last.")
     chosen = tuple(labels[j] for j in sorted(ranked[0]))

@@ -1,5 +1,6 @@
 """A formula and a table as the regression kernels' model and arrays."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxmiss.errors import InputError, listing
 from jaxmiss.kernels.regression.model import Data, Model
 from jaxmiss.models.regression.scales import Scale, choose_scale
 from jaxmiss.tables import frames
-from jaxmiss.tables.formula.design import Design
+from jaxmiss.tables.formula.design import COMPARISONS, Design
 from jaxmiss.tables.formula.model_frame import Binder, Coder, Formula, bind, independent
 
 MAX_CONTINUOUS = 60
@@ -40,6 +41,14 @@ def _stack(rows: list[np.ndarray], n: int) -> np.ndarray:
     return np.vstack([np.empty((0, n)), *rows])
 
 
+def _redundant(values: np.ndarray) -> np.ndarray:
+    """Which variables (p, n) are linear in earlier ones wherever all are observed, given enough such rows to tell."""
+    complete = values[:, ~np.isnan(values).any(0)]
+    if complete.shape[1] < len(values) + 20:
+        return np.zeros(len(values), bool)
+    return ~independent(np.vstack([np.ones(complete.shape[1]), complete]))[1:] & (np.ptp(complete, axis=1) > 0)
+
+
 class Encoding:
     """Which covariates are conditioned on and which are modelled, fixed on the rows of one fit.
 
@@ -65,7 +74,10 @@ class Encoding:
         self.design, self.columns = bind(formula, binder)
         self._design_state = tuple(binder.state)
         observed = {name: values[~np.isnan(values)] for name, values in columns.items()}
-        coded = {f.node.value for f in self.design.factors if f.levels is not None and f.node.kind == "column"}
+        # A draw from a normal distribution would never equal a level, so a column used that way is categorical.
+        parts = [f.node for f in self.design.factors if f.levels is not None and f.node.kind not in COMPARISONS]
+        parts += [node for f in self.design.factors for node in f.node.walk() if node.kind in COMPARISONS[:2]]
+        coded = {name for node in parts for name in node.columns}
         self._levels = {
             name: np.unique(values)
             for name, values in observed.items()
@@ -75,8 +87,12 @@ class Encoding:
             name: values[0] if name in self._levels else values.mean() for name, values in observed.items()
         }
 
-        guess = np.nan_to_num(self.matrix(columns, len(frame))[:, ~np.isnan(y)])
-        self.keep, self.spread = independent(guess), guess.std(1)
+        self.guess = np.nan_to_num(self.matrix(columns, len(frame))[:, ~np.isnan(y)])
+        numeric = [name for name in self.covariates if name not in self._levels]
+        numeric.sort(key=lambda name: len(observed[name]) < len(frame))
+        copied = _redundant(_stack([columns[name] for name in numeric], len(frame)))
+        copies = {name for name, copy in zip(numeric, copied, strict=True) if copy and len(observed[name]) < len(frame)}
+        self.keep = independent(self.guess * np.array([[not column.variables & copies] for column in self.columns]))
         if not self.keep.all():
             aliased = [column.name for column, kept in zip(self.columns, self.keep, strict=True) if not kept]
             self.notes.append(f"Aliased with earlier terms, and not estimated: {listing(aliased)}.")
@@ -99,13 +115,27 @@ class Encoding:
             tuple(name for name in self.covariates if name not in self.incomplete),
         )
         self.state = self._design_state, tuple(self._levels[name] for name in self.rebuild.categorical)
-        self._z_keep: Any = slice(None)
-        self._z_keep = independent(np.vstack([np.ones(len(frame)), self._regressors(columns, len(frame))]))[1:]
+        regressors, names = self._regressors(columns, len(frame))
+        self._z_keep = independent(np.vstack([np.ones(len(frame)), regressors]))[1:]
+        self.regressor_names = list(itertools.compress(names, self._z_keep))
         self.auxiliary = np.empty((0, len(frame)))
         if self.incomplete and auxiliary.shape[1]:
-            self.auxiliary = frames.predictors(auxiliary, list(auxiliary), MAX_CONTINUOUS)[0].T
-            self.auxiliary = self.auxiliary[np.fmax.reduce(self.auxiliary, 1) > np.fmin.reduce(self.auxiliary, 1)]
+            x = [scale.forward(columns[name]) for name, scale in self.rebuild.continuous]
+            self.auxiliary = self._useful(auxiliary, _stack([y, regressors[self._z_keep], *x], len(frame)))
         self._check_size()
+
+    def _useful(self, auxiliary: pd.DataFrame, others: np.ndarray) -> np.ndarray:
+        """The auxiliary columns (a, n) that vary, are seen with each of the `others`, and are not made of them."""
+        values, names = frames.predictors(auxiliary, list(auxiliary), MAX_CONTINUOUS)
+        values = values.T
+        useful = (np.fmax.reduce(values, 1) > np.fmin.reduce(values, 1)) & (
+            ~np.isnan(values) @ ~np.isnan(others.T)
+        ).all(1)
+        useful[useful] = ~_redundant(np.vstack([others, values[useful]]))[len(others) :]
+        if not useful.all():
+            dropped = listing(dict.fromkeys(itertools.compress(names, ~useful)))
+            self.notes.append(f"Left out, as constant, redundant or never seen with a covariate: auxiliary {dropped}.")
+        return values[useful]
 
     def _check_size(self) -> None:
         if len(self.rebuild.continuous) + len(self.auxiliary) > MAX_CONTINUOUS:
@@ -127,10 +157,10 @@ class Encoding:
         with np.errstate(all="ignore"):
             return self.design.matrix(filled, n, self._design_state)
 
-    def _regressors(self, columns: Columns, n: int) -> np.ndarray:
+    def _regressors(self, columns: Columns, n: int) -> tuple[np.ndarray, list[str]]:
         """The model's columns that need no incomplete covariate, and the complete covariates that are in none."""
         if not self.incomplete:
-            return np.empty((0, n))
+            return np.empty((0, n)), []
         own = self.keep & [
             not (self._main_effects or column.variables & set(self.incomplete)) for column in self.columns
         ]
@@ -139,7 +169,9 @@ class Encoding:
         mains = [
             columns[name] == self._levels[name][1:, None] if name in self._levels else columns[name] for name in rest
         ]
-        return _stack([self.matrix(columns, n)[own], *mains], n)[self._z_keep]
+        names = [column.name for column in itertools.compress(self.columns, own)]
+        names += [name for name, main in zip(rest, mains, strict=True) for _ in np.atleast_2d(main)]
+        return _stack([self.matrix(columns, n)[own], *mains], n), names
 
     def read(self, frame: pd.DataFrame) -> Columns:
         """The covariates of other rows, which must lie in the formula's domain and have no new level."""
@@ -172,7 +204,7 @@ class Encoding:
             np.ones(n),
             _stack(x, n),
             _stack(codes, n).astype(int),
-            self._regressors(columns, n),
+            self._regressors(columns, n)[0][self._z_keep],
             _stack(fixed, n),
         )
         # Padding repeats a row with weight zero, so that it stays within every function's domain.

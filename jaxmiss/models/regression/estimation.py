@@ -150,6 +150,7 @@ class Estimation:
         self.encoding = encoding = Encoding(
             request.formula, frame, y, request.auxiliary.loc[used], request.modelled, request.method == "semiparametric"
         )
+        self.used, self.y = used, y
         self.n, self.scored = len(y), int((~np.isnan(y)).sum())
         if self.scored <= encoding.keep.sum() and (request.linear or not request.penalty):
             raise InputError(f"{self.scored} rows with a response are too few for {len(encoding.keep)} coefficients.")

@@ -7,8 +7,8 @@ import pandas as pd
 
 from jaxmiss.errors import InputError, check_between, check_choice, check_integer, check_seed, listing
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.kernels.regression.semiparametric import ROWS_PER_COEFFICIENT
 from jaxmiss.models.fit import MAX_ITERATIONS, status_label
+from jaxmiss.models.regression.diagnosis import diagnose
 from jaxmiss.models.regression.estimation import Estimation, Request
 from jaxmiss.models.regression.response import encode_response
 from jaxmiss.models.regression.result import LinearFit, LogisticFit
@@ -75,53 +75,22 @@ def make_request(
     return request, event
 
 
-def _advice(estimation: Estimation, raw: Any, status: int) -> list[str]:
-    """What a bad status means here, and what to do."""
-    request, encoding = estimation.request, estimation.encoding
-    remedy = "Use fewer terms" + ("." if request.linear or request.penalty else ", or penalty=True.")
-    if estimation.method == "semiparametric" and raw.complete_rows < ROWS_PER_COEFFICIENT * encoding.keep.sum():
-        return [f"With only {raw.complete_rows} complete rows, the estimate is biased toward zero. Use method='saem'."]
-    if status <= Status.BOUNDARY:
-        return []
-    if status == Status.UNRELIABLE:
-        return [
-            f"The covariates almost determine the response, and the data barely fix the coefficients' size. {remedy}"
-        ]
-    if estimation.method == "exact" and raw.runaway.any():
-        speed = np.abs(raw.runaway) * encoding.spread
-        running = [
-            column.name for column, fast in zip(encoding.columns, speed > 0.05 * speed.max(), strict=True) if fast
-        ]
-        return [f"The likelihood has no maximum: {listing(running)} separate the outcomes. {remedy}"]
-    if request.linear and raw.variance < 1e-18 * np.nanvar(request.y) + 1e-300:
-        return ["The terms fit the response perfectly, so there are no standard errors."]
-    causes = (
-        "the outcomes are separated, or " * (not request.linear)
-        + "incomplete covariates are collinear or too rarely seen together"
-    )
-    if status == Status.NOT_CONVERGED and estimation.method == "saem":
-        return [
-            f"SAEM had not settled after {raw.iterations} sweeps; see plot().",
-            f"Raise max_iterations, unless {causes}. {remedy}",
-        ]
-    return [f"No proper maximum was found: perhaps {causes}. {remedy}"]
-
-
 def _fields(estimation: Estimation, bootstrap: int = 0) -> dict[str, Any]:
     """Run the fit, and label it."""
     request, keep, raw = estimation.request, estimation.encoding.keep, estimation.run()
-    status, notes, resampler = int(raw.status), list(estimation.notes), estimation.resampler()
-    notes += _advice(estimation, raw, status)
+    status, advice = diagnose(estimation, raw)
+    notes, resampler = estimation.notes + advice, estimation.resampler()
     covariance, columns = getattr(raw, "cov", np.full((len(keep), len(keep)), np.nan)), {}
     if estimation.method == "semiparametric" and bootstrap and status <= Status.UNRELIABLE:
         draws, failed = resampler.run(bootstrap, request.seed)
         covariance = pd.DataFrame(draws).cov().to_numpy()
         notes.append(f"Standard errors are from {bootstrap - failed} bootstrap refits; {failed} more failed.")
-        status = max(status, Status.UNRELIABLE * (failed > 0.1 * bootstrap))
+        status = max(status, Status.UNRELIABLE * (failed > 0.1 * bootstrap or bootstrap - failed < 10))
     if estimation.method == "saem":
         columns["mc_error"] = np.where(keep, raw.mc_error, np.nan)
         noise = np.max(raw.mc_error[keep] / np.sqrt(np.diagonal(covariance)[keep]))
         if noise > 1.1 * request.tolerance:
+            status = max(status, Status.UNRELIABLE * int(noise > 0.1))
             notes.append(
                 f"The sweeps ran out with a Monte Carlo error of {noise:.2g} standard errors. Raise max_iterations."
             )
@@ -164,16 +133,17 @@ def linear(
 ) -> LinearFit:
     """Linear regression by maximum likelihood on every row, whatever covariates it lacks.
 
-    Standard errors carry the factor n / (n - k) and tests have n - k degrees of freedom, so without gaps this is
-    least squares. The arguments are those of `logistic`.
+    The covariance carries the factor n / (n - k) and tests have n - k degrees of freedom, where n is the number of
+    complete rows that would fix the error variance as well. Without gaps this is least squares. The arguments are
+    those of `logistic`.
     """
     options: dict[str, Any] = {"seed": seed, "tolerance": tolerance, "max_iterations": max_iterations}
     request, _ = make_request(
         formula, data, linear=True, method=method, mechanism=mechanism, auxiliary=auxiliary, **options
     )
-    estimation = Estimation(request)
-    fields, df = _fields(estimation), float(estimation.scored - estimation.encoding.keep.sum())
-    return LinearFit(scale=float(fields["_raw"].variance) * estimation.scored / df, _df=df, **fields)
+    fields = _fields(Estimation(request))
+    df, k = float(fields["_raw"].df), fields["_free_parameters"] - 1
+    return LinearFit(scale=float(fields["_raw"].variance) * (df + k) / df, _df=df, **fields)
 
 
 def logistic(

@@ -1,5 +1,6 @@
 """The fit of a linear or logistic regression."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxmiss.errors import InputError
 from jaxmiss.kernels.em.stochastic import BURN_IN
 from jaxmiss.models.fit import Fit
 from jaxmiss.models.hypothesis import TestResult
@@ -43,9 +45,20 @@ class Regression(Fit):
         )
 
     def predict(self, data: Any = None) -> pd.Series:
-        """The response's mean in each row (by default, of the data given to the fit), averaged over its gaps."""
-        frame = self._estimation.request.frame if data is None else as_frame(data).rename(columns=str)
-        return pd.Series(prediction.predict(self._estimation, self._raw, frame), index=frame.index, name="prediction")
+        """The response's mean in each row, averaged over its gaps. Auxiliary columns are not used.
+
+        By default the rows are those given to the fit, with NaN if those that it dropped cannot be predicted.
+        """
+        run = partial(prediction.predict, self._estimation, self._raw)
+        if data is not None:
+            frame = as_frame(data).rename(columns=str)
+            return pd.Series(run(frame), index=frame.index, name="prediction")
+        frame, used = self._estimation.request.frame, self._estimation.used
+        means = np.full(len(frame), np.nan)
+        means[used] = run(frame.loc[used])
+        with suppress(InputError):  # the dropped rows may hold levels or gaps that the fit never saw
+            means[~used] = run(frame.loc[~used]) if not used.all() else np.nan
+        return pd.Series(means, index=frame.index, name="prediction")
 
     def lr_test(self, terms: Columns = None) -> TestResult:
         """The likelihood-ratio test that `terms` or single coefficients are zero; by default all the slopes."""
@@ -73,7 +86,7 @@ class Regression(Fit):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LinearFit(Regression):
-    """`scale` is the error variance, with divisor n - k."""
+    """`scale` is the error variance, with the same small-sample factor as the covariance."""
 
     scale: float
 

@@ -13,6 +13,8 @@ import numpy as np
 
 from jaxmiss.tables.formula.expressions import Node
 
+COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+
 
 def evaluate(node: Node, columns: Mapping[str, Any], state: Any, xp: Any) -> Any:
     """A node's values: (n,), or (columns, n) for a basis with several. ``frozen`` nodes index `state`."""
@@ -21,6 +23,10 @@ def evaluate(node: Node, columns: Mapping[str, Any], state: Any, xp: Any) -> Any
     arguments = [evaluate(child, columns, state, xp) for child in node.children]
     if node.kind == "power" and isinstance(arguments[1], float) and arguments[1] in range(1, 11):
         return xp.power(arguments[0], int(arguments[1]))  # multiplication, where a float exponent would take logarithms
+    if node.kind in COMPARISONS:
+        # An observed value that has been standardised and restored must not cross a cut point by its rounding error.
+        difference, size = arguments[0] - arguments[1], xp.abs(xp.nan_to_num(arguments[0] + 0.0 * arguments[1]))
+        arguments = [xp.where(xp.abs(difference) <= 1e-13 * xp.max(size, initial=0), 0.0, difference), 0.0]
     if node.kind != "frozen":
         return 1.0 * getattr(xp, node.kind)(*arguments)
     x, (edges, coefficients) = arguments[0], state[node.value]

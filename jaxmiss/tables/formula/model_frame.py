@@ -11,7 +11,7 @@ import pandas as pd
 from jaxmiss.errors import InputError, check_choice, listing
 from jaxmiss.tables import frames
 from jaxmiss.tables.formula import syntax
-from jaxmiss.tables.formula.design import Coded, Design, evaluate
+from jaxmiss.tables.formula.design import COMPARISONS, Coded, Design, evaluate
 from jaxmiss.tables.formula.expressions import BASES, Node, compile_factor
 
 MAX_COEFFICIENTS = 500
@@ -139,9 +139,7 @@ class Binder:
         if self._is_text(inner):
             levels = list(self.coder.levels[inner.value][values.astype(int)])
         else:
-            boolean = inner.kind.startswith(("less", "greater", "equal", "not")) or (
-                inner.kind == "column" and self.dtypes[inner.value].kind == "b"
-            )
+            boolean = inner.kind in COMPARISONS or (inner.kind == "column" and self.dtypes[inner.value].kind == "b")
             levels = [bool(v) if boolean else int(v) if (values % 1 == 0).all() else float(v) for v in values]
         if reference is not None:
             check_choice(f"level of {text}", reference, levels)
