@@ -13,7 +13,10 @@ MOST_FACETS = 24
 def settings_label(settings: dict[str, Any], joiner: str = ", ") -> str:
     """Grid values in words, such as ``mar, rate 0.3``."""
     named = {key.partition(".")[2]: value for key, value in settings.items()}
-    return joiner.join(str(value).upper() if key == "mechanism" else f"{key} {value}" for key, value in named.items())
+    return joiner.join(
+        str(value).upper().replace("NI", "NI-") if key == "mechanism" else f"{key} {value}"
+        for key, value in named.items()
+    )
 
 
 @dataclass(frozen=True, eq=False)
