@@ -54,8 +54,6 @@ def as_block(columns: Array, incomplete: Array, real: Array | None = None) -> Bl
 
 def _widths(n: int, q: int) -> list[int]:
     """The tiers' matrix sizes below q. Each costs compile time, so small tables get few."""
-    if jax.default_backend() != "cpu" and q <= 32:  # there, scattering into a small table costs more than it saves
-        return []
     if q <= 6 or n * q**3 <= 400_000:
         return []
     ladder = (3, 4, 5, 6, 8, 10, 14, 20, 28, 36, 48, 72, 110) if n >= 20_000 else (4, 8, 16, 32, 64)
