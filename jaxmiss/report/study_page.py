@@ -105,7 +105,7 @@ def render(view: StudyView) -> str:
         timing={
             "header": [*view.scenarios.columns, "method", "ms"],
             "rows": [
-                [*row[:-1], text.number(1000 * row[-1])] for row in view.timing.to_numpy().tolist()[:MOST_TABLE_ROWS]
+                [*row[:-1], text.number(1000 * row[-1])] for row in view.timing().to_numpy().tolist()[:MOST_TABLE_ROWS]
             ],
         },
         tables={term: _measures_table(view, rows) for term, rows in shown.groupby("term", sort=False)},

@@ -23,7 +23,7 @@ def settings_label(settings: dict[str, Any], joiner: str = ", ") -> str:
 class StudyView:
     record: dict[str, Any]
     summary: pd.DataFrame
-    timing: pd.DataFrame
+    timing: Callable[[], pd.DataFrame]  # opens every chunk, and only the report needs it
     scenarios: pd.DataFrame
     intervals: Callable[[int, list[str]], pd.DataFrame]
     complete: bool

@@ -115,7 +115,9 @@ class StudyResult:
 
     @cached_property
     def view(self) -> StudyView:
-        return StudyView(self._record, self.summary, self.timing, self.scenarios, self._intervals, self.complete)
+        return StudyView(
+            self._record, self.summary, lambda: self.timing, self.scenarios, self._intervals, self.complete
+        )
 
     def _term(self, term: str | None) -> str:
         known = list(self.summary["term"].unique())

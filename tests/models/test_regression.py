@@ -99,6 +99,14 @@ def test_categories_with_gaps_interactions_and_auxiliaries_agree_between_exact_a
     assert_allclose(exact.bootstrap(100).std(), exact.bse, rtol=0.3)
 
 
+@pytest.mark.parametrize("name", ["log", "sqrt"])
+def test_a_transformed_covariate_is_modelled_on_that_scale(air, name):
+    fit = jm.linear(f"Ozone ~ {name}(`Solar.R`) + Wind + Temp", air)
+    by_hand = jm.linear(AIR, air.assign(**{"Solar.R": getattr(np, name)(air["Solar.R"])}))
+    assert f"on the {name} scale" in fit.summary()
+    assert_allclose(fit.tidy(), by_hand.tidy(), rtol=1e-6)
+
+
 def test_saem_rebuilds_products_and_squares_from_each_draw():
     rng, data = np.random.default_rng(0), oracles.normal_frame(1, 2000, 2)
     data["y"] = data.eval("x1 - x2 + x1 * x2 - 0.5 * x1 ** 2") + rng.normal(size=2000)

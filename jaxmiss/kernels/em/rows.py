@@ -156,7 +156,7 @@ def expect(rows: Rows, model: Gaussian) -> Expected:
         cross = residual @ residual.T + gaussian.total_cov(given, block.weight, rows.incomplete)
         return jax.tree.map(jnp.add, sums, Expected((given.log_density * block.weight).sum(), residual.sum(1), cross))
 
-    # Tiers that do not wait for each other run on different cores.
+    # Each tier starts from zero, so that none has to wait for another.
     zeros = Expected(jnp.zeros(()), jnp.zeros(p), jnp.zeros((p, p)))
     return jax.tree.map(lambda *parts: sum(parts), *(_fold(rows, tier, visit, zeros) for tier in _tiers(rows)))
 

@@ -6,7 +6,7 @@ But a logistic variable is normal with a random variance V, whose density is sum
     F(m, v) = E Phi(m / sqrt(v + V)),
 
 which is smooth in log V for every v, and suits the trapezoid rule. The identity F(m, v) = exp(m + v / 2) F(-m - v, v)
-brings the far left tail back to m >= -v / 2. Together they give log F to about 1e-10 everywhere.
+brings the far left tail back to m >= -v / 2. Together they give log F to within 1e-8.
 """
 
 import math

@@ -6,7 +6,6 @@ their normal distribution given the observed ones. What that leaves out of the j
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -95,5 +94,4 @@ class Sampler:
         """The log probability of each row's pattern of gaps, under NI-."""
         if not self.model.ni:
             return jnp.zeros(self.n)
-        eta = theta.missingness @ joint.features(self.model, current, self.basis)
-        return jax.nn.log_sigmoid(jnp.where(joint.observed(self.rows), eta, -eta)).sum(0)
+        return joint.log_pattern(self.model, current, self.basis, theta.missingness, joint.observed(self.rows))

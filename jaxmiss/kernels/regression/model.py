@@ -67,6 +67,11 @@ class Basis(NamedTuple):
     penalty: Array  # (k, k)
     state: Any  # of the design
 
+    @property
+    def free(self) -> Array:
+        """Which coefficients (k,) are estimated."""
+        return (self.transform != 0).any(0)
+
 
 class Parameters(NamedTuple):
     beta: Array  # (k,)
@@ -139,6 +144,22 @@ def observed(data: Data, xp: Any = jnp) -> Array:
     return xp.concatenate([data.codes >= 0, ~xp.isnan(data.x)])
 
 
+def others_observed(seen: Array, own: Array) -> Array:
+    """The rows (n,) that have every variable of `seen`, except perhaps the one whose indicator is `own`."""
+    return (~seen).sum(0) == ~own
+
+
+def log_pattern(model: Model, rows: Data, basis: Basis, missingness: Array, seen: Array) -> Array:
+    """The log probability (n,) that completed `rows` show just the variables `seen`, under NI-."""
+    eta = missingness @ features(model, rows, basis)
+    return jax.nn.log_sigmoid(jnp.where(seen, eta, -eta)).sum(0)
+
+
+def missingness_penalty(size: int) -> Array:
+    """The penalty on one indicator's `size` coefficients, which leaves the intercept all but free."""
+    return jnp.diag(jnp.full(size, MISSINGNESS_PENALTY).at[0].set(1e-6))
+
+
 def filled(rows: Data) -> Data:
     """Standardised `rows` with means in the continuous gaps, and the levels in turn in the categorical ones."""
     turn = jnp.arange(rows.y.shape[0]) % (rows.codes.max(1, keepdims=True, initial=0) + 1)
@@ -203,7 +224,7 @@ def free_parameters(model: Model, data: Data, basis: Basis, like: Parameters) ->
     free = jax.tree.map(lambda a: jnp.ones(a.shape, bool), like)
     slopes = free.slopes.at[: -model.auxiliary, -1].set(False) if model.auxiliary else free.slopes
     missingness = jnp.asarray(~own_features(model, data)) if model.ni else free.missingness
-    return free._replace(beta=(basis.transform != 0).any(0), slopes=slopes, missingness=missingness)
+    return free._replace(beta=basis.free, slopes=slopes, missingness=missingness)
 
 
 def prior_precision(basis: Basis, like: Parameters) -> Array:
@@ -229,7 +250,7 @@ def coefficients(model: Model, rows: Data, basis: Basis, beta: Array, cov: Array
     well, which gives least squares when nothing is missing. A logistic one is unreliable when the outcome is almost
     determined and the data barely fix how sharply.
     """
-    free, k, df = (basis.transform != 0).any(0), len(beta), jnp.array(jnp.inf)
+    free, k, df = basis.free, len(beta), jnp.array(jnp.inf)
     own = jnp.where(free[:, None] & free, cov[:k, :k], 0.0)
     if model.linear:
         n = rows.weight @ ~jnp.isnan(rows.y)

@@ -127,7 +127,7 @@ def _maximise(
     categories, missingness = tuple(update.value for update in updates[2:]), theta.missingness
     if model.ni:
         features = joint.features(model, rows, basis)
-        penalty = jnp.diag(jnp.full(len(features), joint.MISSINGNESS_PENALTY).at[0].set(1e-6))
+        penalty = joint.missingness_penalty(len(features))
         each = jax.vmap(_logit, (0, None, 0, None, None, 0, 0, None))(
             missingness[:, None],
             features,

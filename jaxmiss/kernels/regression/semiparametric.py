@@ -65,19 +65,15 @@ def fit_semiparametric(
     """
     rows, basis, _ = joint.prepare(model, data, state, keep, penalty)
     seen, guess, real = joint.observed(rows), joint.filled(rows), rows.weight > 0
-    complete, free, n = real & seen.all(0), (basis.transform != 0).any(0), len(rows.y)
+    complete, free, n = real & seen.all(0), basis.free, len(rows.y)
     features, allowed = joint.features(model, guess, basis), ~joint.own_features(model, rows)
-    ridge = jnp.diag(jnp.full(len(features), joint.MISSINGNESS_PENALTY).at[0].set(1e-6))
+    ridge = joint.missingness_penalty(len(features))
 
     def response_model(mask: Array, own: Array) -> Array:
-        others = real & ((~seen).sum(0) == ~own)
+        others = real & joint.others_observed(seen, own)
         return fit_logistic(features * mask[:, None], own.astype(float), others.astype(float), ridge).beta
 
     alpha = jax.vmap(response_model)(jnp.asarray(allowed), seen)
-
-    def log_pattern(rows: Data, seen: Array) -> Array:
-        eta = alpha @ joint.features(model, rows, basis)
-        return jax.nn.log_sigmoid(jnp.where(seen, eta, -eta)).sum(0)
 
     most = math.isqrt(n - 1) + 1
     donor = _neighbours(model, rows, data.z, basis, complete, most).T.ravel()
@@ -91,9 +87,14 @@ def fit_semiparametric(
         joint.design(model, guess, basis),
     )
     near = jnp.arange(most)[:, None] < jnp.ceil(jnp.sqrt(complete.sum()))
-    pattern = jnp.where(near, log_pattern(borrowed, jnp.tile(seen, most)).reshape(most, n), -jnp.inf)
+    pattern = jnp.where(
+        near, joint.log_pattern(model, borrowed, basis, alpha, jnp.tile(seen, most)).reshape(most, n), -jnp.inf
+    )
     pattern, y = jnp.exp(pattern - pattern.max(0)), jnp.nan_to_num(own.y)
-    stays = [jnp.exp(log_pattern(guess._replace(y=jnp.full(n, value)), jnp.array(True))) for value in (0.0, 1.0)]
+    stays = [
+        jnp.exp(joint.log_pattern(model, guess._replace(y=jnp.full(n, value)), basis, alpha, jnp.array(True)))
+        for value in (0.0, 1.0)
+    ]
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         beta, _, count = state

@@ -104,7 +104,7 @@ def select_terms(estimation: Estimation, criterion: str, always: Columns) -> Sel
     def score(subsets: list[frozenset[int]]) -> list[float]:
         if new := [subset for subset in subsets if subset not in rows]:
             keeps = np.array([keep(subset) for subset in new])
-            _, llf, status = estimation.submodels(keeps)
+            llf, status = estimation.submodels(keeps)
             size = keeps.sum(1) + estimation.request.linear
             values = np.where(status <= Status.UNRELIABLE, -2 * llf + weight * size, np.inf)
             rows.update(

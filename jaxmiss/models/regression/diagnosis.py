@@ -12,19 +12,19 @@ from jaxmiss.kernels.regression.logistic import fit_logistic
 from jaxmiss.kernels.regression.model import observed
 from jaxmiss.kernels.regression.semiparametric import ROWS_PER_COEFFICIENT
 from jaxmiss.models.regression.estimation import Estimation
-from jaxmiss.tables.formula.model_frame import independent
+from jaxmiss.tables.formula.model_frame import independent_of_constant
 
 
 def _unseen(estimation: Estimation) -> list[str]:
     """Parts of the covariates' model that no row informs. An optimiser can stop anywhere on such a ridge."""
     data, encoding = estimation.arrays.data, estimation.encoding
-    names = [*encoding.rebuild.categorical, *(name for name, _ in encoding.rebuild.continuous)]
+    names = encoding.rebuild.modelled
     seen = dict(zip(names, np.asarray(observed(data, np)) & (np.asarray(data.weight) > 0), strict=False))
     notes = []
     if apart := [(a, b) for a, b in itertools.combinations(names, 2) if not (seen[a] & seen[b]).any()]:
         notes.append(f"Never observed together, so their effects cannot be told apart: {listing(apart)}.")
     for name, rows in seen.items():
-        varies = independent(np.vstack([np.ones(rows.sum()), np.asarray(data.z)[:, rows]]))[1:]
+        varies = independent_of_constant(np.asarray(data.z)[:, rows])
         if not varies.all():
             fixed = listing(itertools.compress(encoding.regressor_names, ~varies))
             notes.append(

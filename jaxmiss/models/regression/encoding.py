@@ -13,7 +13,7 @@ from jaxmiss.kernels.regression.model import Data, Model
 from jaxmiss.models.regression.scales import Scale, choose_scale
 from jaxmiss.tables import frames
 from jaxmiss.tables.formula.design import COMPARISONS, Design
-from jaxmiss.tables.formula.model_frame import Binder, Coder, Formula, bind, independent
+from jaxmiss.tables.formula.model_frame import Binder, Coder, Formula, bind, independent, independent_of_constant
 
 MAX_CONTINUOUS = 60
 MAX_LEVELS = 50
@@ -29,6 +29,11 @@ class Rebuild:
     continuous: tuple[tuple[str, Scale], ...]
     categorical: tuple[str, ...]
     fixed: tuple[str, ...]
+
+    @property
+    def modelled(self) -> list[str]:
+        """The incomplete covariates, in the kernels' order."""
+        return [*self.categorical, *(name for name, _ in self.continuous)]
 
     def __call__(self, x: Any, codes: Any, fixed: Any, state: Any, xp: Any = jnp) -> Any:
         columns = {name: scale.backward(x[j], xp) for j, (name, scale) in enumerate(self.continuous)}
@@ -46,7 +51,7 @@ def _redundant(values: np.ndarray) -> np.ndarray:
     complete = values[:, ~np.isnan(values).any(0)]
     if complete.shape[1] < len(values) + 20:
         return np.zeros(len(values), bool)
-    return ~independent(np.vstack([np.ones(complete.shape[1]), complete]))[1:] & (np.ptp(complete, axis=1) > 0)
+    return ~independent_of_constant(complete) & (np.ptp(complete, axis=1) > 0)
 
 
 class Encoding:
@@ -116,7 +121,7 @@ class Encoding:
         )
         self.state = self._design_state, tuple(self._levels[name] for name in self.rebuild.categorical)
         regressors, names = self._regressors(columns, len(frame))
-        self._z_keep = independent(np.vstack([np.ones(len(frame)), regressors]))[1:]
+        self._z_keep = independent_of_constant(regressors)
         self.regressor_names = list(itertools.compress(names, self._z_keep))
         self.auxiliary = np.empty((0, len(frame)))
         if self.incomplete and auxiliary.shape[1]:

@@ -97,9 +97,9 @@ class _Resampled:
 class _Submodel:
     kernel: Kernel
 
-    def __call__(self, _: Array, keep: Array, arrays: Arrays) -> tuple[Array, Array, Array]:
+    def __call__(self, _: Array, keep: Array, arrays: Arrays) -> tuple[Array, Array]:
         fit = self.kernel.fit(arrays._replace(keep=keep))  # with one key for all, so that much of the noise cancels
-        return fit.llf, fit.conditional_llf, fit.status
+        return fit.conditional_llf, fit.status
 
 
 def copy_count(data: Data, levels: tuple[int, ...]) -> float:
@@ -229,6 +229,6 @@ class Estimation:
         take = np.where(keep, np.arange(len(keep)), -1)
         return Resampler(_Resampled(kernel), np.arange(len(arrays.data.y)), arrays, self.n, take, cells=self._cells)
 
-    def submodels(self, keeps: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The joint and conditional log-likelihoods and the status with only the coefficients `keeps` (count, k)."""
+    def submodels(self, keeps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The conditional log-likelihood and the status with only the coefficients `keeps` (count, k)."""
         return replicate(_Submodel(self.kernel), self.arrays, len(keeps), self.arrays.key, 8 * self._cells, keeps)

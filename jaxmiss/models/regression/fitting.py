@@ -15,6 +15,7 @@ from jaxmiss.models.regression.result import LinearFit, LogisticFit
 from jaxmiss.tables.formula.model_frame import Formula
 from jaxmiss.tables.frames import Columns, as_frame, kind, select
 
+TOLERANCE, SWEEPS = 0.03, 20_000  # SAEM's defaults
 METHODS = {
     "auto": "",
     "exact": "exact likelihood",
@@ -35,20 +36,17 @@ def make_request(
     event: Any = None,
     penalty: bool | float = False,
     seed: int = 0,
-    tolerance: float = 0.03,
-    max_iterations: int = 20_000,
+    tolerance: float = TOLERANCE,
+    max_iterations: int = SWEEPS,
 ) -> tuple[Request, Any]:
     """The checked arguments, and a logistic model's event."""
     if not isinstance(text, str):
         raise InputError(f"The formula comes first, as text such as 'y ~ x + z', not {type(text).__name__}.")
     check_choice("method", method, list(METHODS)[: -1 if linear else None])
     check_choice("mechanism", mechanism, ("mar", "ni"))
-    frame = as_frame(as_frame(data).rename(columns=str))
-    extra = (
-        []
-        if auxiliary is None
-        else [str(name) for name in select(as_frame(data).columns, auxiliary, "auxiliary column")]
-    )
+    given = as_frame(data)
+    frame = as_frame(given.rename(columns=str))
+    extra = [] if auxiliary is None else [str(name) for name in select(given.columns, auxiliary, "auxiliary column")]
     formula = Formula(text, frame, extra)
     if both := [name for name in extra if name in formula.covariates + formula.response.columns]:
         raise InputError(f"{listing(both)} is in the formula, so it cannot be auxiliary too.")
@@ -128,8 +126,8 @@ def linear(
     mechanism: str = "mar",
     auxiliary: Columns = None,
     seed: int = 0,
-    tolerance: float = 0.03,
-    max_iterations: int = 20_000,
+    tolerance: float = TOLERANCE,
+    max_iterations: int = SWEEPS,
 ) -> LinearFit:
     """Linear regression by maximum likelihood on every row, whatever covariates it lacks.
 
@@ -156,8 +154,8 @@ def logistic(
     event: Any = None,
     penalty: bool | float = False,
     seed: int = 0,
-    tolerance: float = 0.03,
-    max_iterations: int = 20_000,
+    tolerance: float = TOLERANCE,
+    max_iterations: int = SWEEPS,
     bootstrap: int = 200,
 ) -> LogisticFit:
     """Logistic regression on every row, whatever covariates it lacks.

@@ -46,7 +46,7 @@ def _fits(model: joint.Model, data: joint.Data, state: Any, keep: Array) -> tupl
     features = joint.features(model, joint.filled(rows), basis)
 
     def fit(mask: Array, y: Array) -> tuple[Array, ...]:
-        weight = rows.weight * ((~seen).sum(0) == ~y)
+        weight = rows.weight * joint.others_observed(seen, y)
         found = fit_logistic(features * mask[:, None], y.astype(float), weight)
         llf = weight @ jax.nn.log_sigmoid(jnp.where(y, found.eta, -found.eta))
         return found.beta, found.cov, llf, (weight * jnp.abs(found.drift)).max() > 0.5, weight.sum(), weight @ ~y
@@ -76,7 +76,7 @@ def ni_test(formula: str, data: Any) -> NITest:
     )
     estimation = Estimation(make_request(formula, frame, linear=linear, mechanism="ni")[0])
     rebuild, model, arrays = estimation.encoding.rebuild, estimation.kernel.model, estimation.arrays
-    names = [*rebuild.categorical, *(name for name, _ in rebuild.continuous)]
+    names = rebuild.modelled
     if len(names) < 2:
         raise InputError("The test needs two incomplete covariates. With one, NI- is the same as MAR.")
     beta, cov, llf, separated, rows, gaps = jax.device_get(_fits(model, *arrays[:3]))

@@ -186,3 +186,8 @@ def independent(matrix: np.ndarray) -> np.ndarray:
         keep[j] = np.linalg.norm(rest) > max(1e-8 * np.linalg.norm(row), 1e-14 * size[j])
         found = np.vstack([found, rest / np.linalg.norm(rest)]) if keep[j] else found
     return keep
+
+
+def independent_of_constant(matrix: np.ndarray) -> np.ndarray:
+    """Which rows of `matrix` (k, n) are not combinations of a constant and earlier ones."""
+    return independent(np.vstack([np.ones(matrix.shape[1]), matrix]))[1:]
