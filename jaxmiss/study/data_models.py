@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,26 +16,10 @@ from jaxmiss.kernels.numerics import linalg, random
 from jaxmiss.study import outcome_model, schema
 from jaxmiss.study.config import plain
 from jaxmiss.study.schema import parse
+from jaxmiss.study.source import Source, column_names, covariance
 from jaxmiss.study.user_code import Traced, describe, name_of
 from jaxmiss.tables.frames import as_frame, kind, numbers, select
 from jaxmiss.tables.read import read_table
-
-
-class Source(NamedTuple):
-    """A data model with its settings filled in."""
-
-    generate: Callable[[Array, Any], Array]  # (key, parameters) -> (n, p); equal ones share compiled code
-    parameters: Any
-    n: int
-    columns: list[str]
-    moments: tuple[np.ndarray, np.ndarray] | None  # the true mean and covariance, if they are known
-    truth: dict[str, float]  # stated by the user
-    values: dict[str, Any]  # what the random streams depend on
-    resolved: dict[str, Any]  # the section with its defaults, for the record
-    fingerprint: str = ""
-    beta: np.ndarray | None = None  # of the logistic model
-    binary: tuple[int, ...] = ()  # columns that are known to be 0 or 1
-    table: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -55,34 +39,10 @@ class _Resample:
         return table[(jax.random.uniform(key, (self.n,)) * len(table)).astype(int)]
 
 
-def _column_names(given: list[str] | None, p: int) -> list[str]:
-    if p > schema.MAX_COLUMNS:
-        raise InputError(f"The data have {p} columns; a study's limit is {schema.MAX_COLUMNS}.")
-    if given is not None and (len(given) != p or len(set(given)) != p):
-        raise InputError(f"data.columns must hold {p} different names, one for each column, not {given!r}.")
-    return given or [f"x{j + 1}" for j in range(p)]
-
-
-def _covariance(section: schema.NormalData) -> np.ndarray:
-    p, given = len(section.mean), section.correlation
-    if isinstance(section.sd, list) and len(section.sd) != p:
-        raise InputError(f"data.sd has {len(section.sd)} values but data.mean has {p}. Give one, or one per column.")
-    if isinstance(given, list) and (len(given) != p or any(len(row) != p for row in given)):
-        raise InputError(f"data.correlation must be one number or a {p} x {p} matrix, to match data.mean.")
-    correlation = np.array(given) if isinstance(given, list) else np.where(np.eye(p), 1.0, given)
-    if np.abs(correlation - correlation.T).max() > 1e-12 or np.abs(np.diagonal(correlation) - 1).max() > 1e-12:
-        raise InputError("data.correlation must be symmetric, with ones on its diagonal.")
-    if np.linalg.eigvalsh(correlation)[0] < 1e-7:
-        hint = "Weaken it." if isinstance(given, list) else f"Choose one above {-1 / (p - 1):.3g} and below 1."
-        raise InputError(f"No {p} columns can have data.correlation = {given}: it is not positive definite. {hint}")
-    sd = np.broadcast_to(section.sd, p)
-    return correlation * np.outer(sd, sd)
-
-
 def _normal(values: dict[str, Any]) -> Source:
     section = parse(schema.NormalData, values, "data.")
-    mean, cov = np.array(section.mean), _covariance(section)
-    columns = _column_names(section.columns, len(mean))
+    mean, cov = np.array(section.mean), covariance(len(section.mean), section.sd, section.correlation)
+    columns = column_names(section.columns, len(mean))
     identity = {"model": "normal", "n": section.n, "mean": mean.tolist(), "cov": cov.tolist()}
     resolved = section.model_dump() | {"columns": columns}
     parameters = mean, np.linalg.cholesky(cov)
@@ -91,8 +51,8 @@ def _normal(values: dict[str, Any]) -> Source:
 
 def _logistic(values: dict[str, Any]) -> Source:
     section = parse(schema.LogisticData, values, "data.")
-    columns = _column_names(section.columns, len(section.mean))
-    generate, parameters = outcome_model.build(section, columns, _covariance(section))
+    columns = column_names(section.columns, len(section.mean))
+    generate, parameters = outcome_model.build(section, columns, covariance(len(section.mean), section.sd, section.correlation))
     identity = {
         "model": "logistic",
         "n": section.n,
@@ -147,7 +107,7 @@ class Sources:
             raise InputError(f"The table has no numeric column among {listing(frame.columns)}.")
         names = select(frame.columns, usable)
         table = np.ascontiguousarray(numbers(frame, names))
-        columns = _column_names([str(name) for name in names], len(names))
+        columns = column_names([str(name) for name in names], len(names))
         if gaps := [name for name, column in zip(names, table.T, strict=True) if np.isnan(column).any()]:
             raise InputError(
                 f"The table must be complete, since it is the truth, but {listing(gaps)} have gaps. "
@@ -193,7 +153,7 @@ class Sources:
             raise InputError(
                 f"The function {name!r} must return an array of shape (n, p), not {function.output.shape}."
             )
-        columns = _column_names(section.columns, function.output.shape[1])
+        columns = column_names(section.columns, function.output.shape[1])
         try:
             stated = plain(section.truth(**settings) if callable(section.truth) else section.truth)
         except TypeError as error:

@@ -151,6 +151,7 @@ class Estimator:
                 raise InputError(
                     f"Method {self.name!r} does not apply to a {design.family} study. Choose from {listing(others)}."
                 )
+            names = self._builtin.terms(design) or names
             take = tuple(index for index, name in enumerate(names) if name in truth)
             if not take:
                 raise InputError(f"data.truth names none of the terms that {self.label!r} estimates: {listing(names)}.")
@@ -158,7 +159,7 @@ class Estimator:
                 self._builtin,
                 design,
                 take,
-                tuple(scales[names[i]] for i in take),
+                tuple(scales.get(names[i], 0) for i in take),
                 level,
                 True,
                 tuple(range(len(names))),

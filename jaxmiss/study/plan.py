@@ -44,10 +44,9 @@ class Plan:
         self.estimators, sources = estimators(self.study.methods), Sources(folder)
         self.scenarios = []
         for settings, sections in config.scenarios(self.study):
-            source, missing = (
-                sources.build(sections["data"]),
-                parse(schema.Missing, sections["missing"], "missing."),
-            )
+            source = sources.build(sections["data"])
+            without_gaps = {} if source.targets is None else {"rate": 0.0}
+            missing = parse(schema.Missing, sections["missing"] or without_gaps, "missing.")
             self.scenarios.append(Scenario(self.study, settings, source, missing, self.analysis, self.estimators))
         scored = dict.fromkeys(term for s in self.scenarios for method in s.methods for term in method.terms)
         for term in report.terms or []:

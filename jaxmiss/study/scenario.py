@@ -19,9 +19,9 @@ from jaxmiss.kernels.missing.ampute import ampute
 from jaxmiss.kernels.numerics.status import usable
 from jaxmiss.models import mechanism
 from jaxmiss.study import schema
-from jaxmiss.study.data_models import Source
 from jaxmiss.study.estimators import Estimator, Scores
-from jaxmiss.study.method import Design, Sample
+from jaxmiss.study.method import Design, Sample, Targets, plan_gaps
+from jaxmiss.study.source import Source
 from jaxmiss.tables.frames import select
 
 
@@ -30,12 +30,16 @@ class _Generate:
     generate: Callable[[Array, Any], Array]
     monotone: bool
     test: bool
+    hidden: tuple[int, ...]
 
     def __call__(self, key: Array, _: None, shared: tuple[Any, mechanism.Mechanism]) -> Sample:
         data_key, gap_key = jax.random.split(key)
         complete = self.generate(data_key, shared[0])
         test = self.generate(jax.random.fold_in(data_key, 1), shared[0]) if self.test else None
-        return Sample(complete, ampute(gap_key, complete, *shared[1], monotone=self.monotone).x, test)
+        observed = ampute(gap_key, complete, *shared[1], monotone=self.monotone).x
+        if self.hidden:
+            observed = jnp.where(np.isin(np.arange(complete.shape[1]), self.hidden), jnp.nan, observed)
+        return Sample(complete, observed, test)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -49,8 +53,12 @@ def _table_coefficients(estimands: Coefficients, table: Array) -> Array:
     return jnp.where(usable(fit.status), fit.estimate, jnp.nan)
 
 
-def _estimands(source: Source, analysis: schema.Analysis) -> Estimands | Coefficients:
+def _estimands(source: Source, analysis: schema.Analysis) -> Estimands | Coefficients | Targets:
     """By default the regression is of the last column on all the others."""
+    if source.targets is not None:
+        if analysis.model_dump(exclude={"level"}, exclude_none=True):
+            raise InputError(f"A {source.targets.family} study has its own terms, so [analysis] can only set level.")
+        return source.targets
     columns = source.columns
     response = select(columns, analysis.response or columns[-1], "analysis.response")[0]
     if source.beta is not None or analysis.family == "logistic":
@@ -70,19 +78,19 @@ def _estimands(source: Source, analysis: schema.Analysis) -> Estimands | Coeffic
     return Estimands(len(columns), columns.index(str(response)), tuple(map(columns.index, predictors)))
 
 
-def _gaps(columns: list[str], missing: schema.Missing, covariates: list[str] | None) -> mechanism.Mechanism:
-    """The mechanism. In a logistic study it may only remove `covariates`, and the response can drive it."""
-    settings = missing.model_dump()
-    if covariates is not None and missing.columns is None:
-        kept = (missing.drivers or covariates[:1]) if missing.mechanism in ("mar", "dropout") else []
-        settings["columns"] = [name for name in covariates if name not in kept] or covariates
-    try:
-        gaps = mechanism.plan(list(columns), **settings)
-    except InputError as error:
-        raise InputError(f"In [missing]: {error}") from None
-    if covariates is not None and not set(settings["columns"]) <= set(covariates):
-        raise InputError("missing.columns lists the response. A logistic study only removes covariates.")
-    return gaps
+def _gaps(
+    columns: list[str], missing: schema.Missing, estimands: Estimands | Coefficients | Targets
+) -> tuple[mechanism.Mechanism, bool]:
+    """The mechanism, and whether it is monotone. A logistic study only removes covariates."""
+    if isinstance(estimands, Targets):
+        return estimands.gaps(columns, missing)
+    if not isinstance(estimands, Coefficients):
+        return plan_gaps(columns, missing, None)
+    covariates = [columns[j] for j in estimands.predictors]
+    gaps, monotone = plan_gaps(columns, missing, covariates)
+    if estimands.response in gaps.columns:
+        raise InputError("the columns list the response. A logistic study only removes covariates.")
+    return gaps, monotone
 
 
 class Scenario:
@@ -101,10 +109,14 @@ class Scenario:
         self.estimators = estimators
         columns, estimands = source.columns, _estimands(source, analysis)
         logistic = isinstance(estimands, Coefficients)
-        gaps = _gaps(columns, missing, [columns[j] for j in estimands.predictors] if logistic else None)
+        try:
+            gaps, monotone = _gaps(columns, missing, estimands)
+        except InputError as error:
+            raise InputError(f"In [missing]: {error}") from None
+        hidden = source.targets.hidden if source.targets else ()
         amputed = tuple(sorted(gaps.columns.tolist()))
         drivers = tuple(
-            j for j, name in enumerate(columns) if j not in amputed and name in (missing.drivers or columns)
+            j for j, name in enumerate(columns) if j not in amputed + hidden and name in (missing.drivers or columns)
         )
         self.design = Design(source.n, len(columns), amputed, drivers, estimands)
         self.names = self.design.estimands.names(columns)
@@ -120,13 +132,11 @@ class Scenario:
         self.size = block_size(24 * source.n * len(columns))
         if not on_cpu():
             self.size = min(self.size, 1 << (study.replicates - 1).bit_length())
-        self._generate = Blocked(
-            _Generate(source.generate, missing.mechanism == "dropout", logistic), self.size, self.size
-        )
+        self._generate = Blocked(_Generate(source.generate, monotone, logistic, hidden), self.size, self.size)
         self._shared = source.parameters, gaps
         self.values = {
             "data": source.values,
-            "missing": [missing.mechanism, *(np.asarray(a).tolist() for a in gaps)],
+            "missing": ["dropout" if monotone else missing.mechanism, *(np.asarray(a).tolist() for a in gaps)],
         }
         self._data_stream = stream(study.seed, self.values)
         self._streams = [stream(study.seed, self.values, estimator.values) for estimator in estimators]
@@ -215,5 +225,6 @@ class Scenario:
         slopes = sorted(self.design.estimands.predictors, key=lambda j: j not in amputed)[:1]
         wanted = [f"mean[{first}]", f"var[{first}]", f"cor[{','.join(columns[j] for j in pair)}]"]
         wanted += [columns[j] for j in slopes] if self.design.family == "normal" else [first, *self.names[:6]]
+        wanted = self.source.targets.featured if self.source.targets else wanted
         scored = [term for term in wanted if any(term in method.terms for method in self.methods)]
         return list(dict.fromkeys(scored + [m.terms[0] for m in self.methods if not set(m.terms) & set(scored)]))

@@ -38,6 +38,7 @@ class Missing(Section):
     columns: Names | None = None
     drivers: Names | dict[str, float] | None = None
     strength: float = 1.0
+    monotone: bool | None = None
 
 
 class Data(Section):
