@@ -52,7 +52,9 @@ def _normal(values: dict[str, Any]) -> Source:
 def _logistic(values: dict[str, Any]) -> Source:
     section = parse(schema.LogisticData, values, "data.")
     columns = column_names(section.columns, len(section.mean))
-    generate, parameters = outcome_model.build(section, columns, covariance(len(section.mean), section.sd, section.correlation))
+    generate, parameters = outcome_model.build(
+        section, columns, covariance(len(section.mean), section.sd, section.correlation)
+    )
     identity = {
         "model": "logistic",
         "n": section.n,

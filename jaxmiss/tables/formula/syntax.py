@@ -1,4 +1,4 @@
-"""Everything that formulaic does for us: parsing, choosing contrasts, and placing spline knots.
+"""What formulaic does for the fixed terms: parsing, choosing contrasts, and placing spline knots.
 
 It never evaluates a user's expression. It sees only the formula's text, placeholder columns and plain arrays.
 """
@@ -24,6 +24,11 @@ class Factor(NamedTuple):
 Term = tuple[Factor, ...]  # empty for the intercept
 
 
+def check_length(formula: str) -> None:
+    if len(formula) > MAX_LENGTH:
+        raise InputError(f"The formula has {len(formula):,} characters; the limit is {MAX_LENGTH:,}.")
+
+
 def _term_bound(node: Any, columns: int) -> float:
     """At least as many terms as expanding `node` would build."""
     if not hasattr(node, "operator"):
@@ -44,14 +49,13 @@ def parse(formula: str, columns: tuple[str, ...]) -> tuple[Factor, tuple[Term, .
     from formulaic import Formula
     from formulaic.parser import DefaultFormulaParser
 
-    if len(formula) > MAX_LENGTH:
-        raise InputError(f"The formula has {len(formula):,} characters; the limit is {MAX_LENGTH:,}.")
+    check_length(formula)
     context = {"__formulaic_variables_available__": list(columns)}
     try:
         too_many = _term_bound(DefaultFormulaParser().get_ast(formula, context=dict(context)), len(columns)) > MAX_TERMS
         parsed: Any = None if too_many else Formula(formula, _context=context)
     except Exception as error:  # formulaic raises its own errors, and Python's, on bad syntax
-        hint = " Random effects, written with |, are not part of this model." if "|" in formula else ""
+        hint = " Random effects, written with |, are not part of this model; see jm.lmm." if "|" in formula else ""
         raise InputError(
             f"Cannot read the formula {formula[:200]!r}: {str(error).partition(chr(10))[0]}{hint}"
         ) from None

@@ -1,0 +1,137 @@
+"""A formula with random effects and offsets, and those parts of it bound to a table."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import InputError, check_choice, listing
+from jaxmiss.tables.formula.design import Design, evaluate
+from jaxmiss.tables.formula.expressions import compile_factor
+from jaxmiss.tables.formula.lifting import lift
+from jaxmiss.tables.formula.model_frame import Binder, Formula, bind
+from jaxmiss.tables.formula.syntax import Factor
+
+MAX_EFFECTS = 50
+
+
+class GroupedFormula:
+    """The parts of a mixed model's formula, checked against the columns `names`."""
+
+    def __init__(self, text: str, names: tuple[str, ...]) -> None:
+        lifted, blank = lift(text), pd.DataFrame(columns=list(names))
+        self.text, self.random, self.repeated = text, lifted.random, lifted.repeated
+        labels = [name for term in self.random for name in term.factors]
+        if self.repeated:
+            labels += [*self.repeated.subject, *self.repeated.by, self.repeated.visit]
+        for name in labels:
+            check_choice("column", name, names)
+        self.labels = list(dict.fromkeys(labels))  # the columns that say where a row belongs
+        self.offsets = {offset: compile_factor(Factor(offset.strip(), False), names) for offset in lifted.offsets}
+        offset_columns = [name for node in self.offsets.values() for name in node.columns]
+        self.fixed = Formula(f"{lifted.response} ~ {lifted.fixed}", blank, aside=[*self.labels, *offset_columns])
+        self.effects = [Formula(f"{lifted.response} ~ {term.effects}", blank) for term in self.random]
+        slopes = [name for effects in self.effects for name in effects.covariates]
+        self.covariates = list(dict.fromkeys([*self.fixed.covariates, *slopes, *offset_columns]))
+        if both := [name for name in self.fixed.response.columns if name in self.labels]:
+            raise InputError(f"{listing(both)} is the response, so it cannot name groups or visits too.")
+
+
+@lru_cache(maxsize=256)
+def _parsed(text: str, names: tuple[str, ...]) -> GroupedFormula:
+    return GroupedFormula(text, names)
+
+
+def grouped_formula(text: Any, frame: pd.DataFrame) -> GroupedFormula:
+    """The parsed formula, for a frame whose column names are text."""
+    if not isinstance(text, str):
+        raise InputError(f"The formula comes first, as text such as 'y ~ t + (1 | id)', not {type(text).__name__}.")
+    return _parsed(text, tuple(frame.columns.tolist()))
+
+
+class Grouping:
+    """The combinations of the columns `factors` that occur in a frame without gaps in them, in sorted order."""
+
+    def __init__(self, frame: pd.DataFrame, factors: Sequence[str]) -> None:
+        self.factors, self.name = tuple(factors), ":".join(factors)
+        codes, self._values = zip(*(pd.factorize(frame[name], sort=True) for name in factors), strict=True)
+        self.codes, self._parts = codes[0], [np.arange(len(self._values[0]))]
+        for inner, values in zip(codes[1:], self._values[1:], strict=True):
+            self.codes, pairs = pd.factorize(self.codes * len(values) + inner, sort=True)
+            self._parts = [*(part[pairs // len(values)] for part in self._parts), pairs % len(values)]
+        self.count = len(self._parts[0])
+
+    @cached_property
+    def levels(self) -> pd.Index:
+        values = [np.asarray(v, object)[part] for v, part in zip(self._values, self._parts, strict=True)]
+        if len(values) == 1:
+            return pd.Index(values[0].tolist(), name=self.name)
+        return pd.MultiIndex.from_arrays(values, names=self.factors)
+
+    def find(self, frame: pd.DataFrame) -> np.ndarray:
+        """The code of each row of another frame: -1 for a new group, a gap or an absent column."""
+        if not set(self.factors) <= set(frame.columns):
+            return np.full(len(frame), -1)
+        values = frame[list(self.factors)].astype(object)
+        return self.levels.get_indexer(pd.MultiIndex.from_frame(values) if values.shape[1] > 1 else values.iloc[:, 0])
+
+    def parents(self, outer: "Grouping") -> np.ndarray | None:
+        """The group of `outer` that holds each of these groups, if they are nested in it."""
+        if outer is self:
+            return np.arange(self.count)
+        parents = np.zeros(self.count, int)
+        parents[self.codes] = outer.codes
+        return parents if np.array_equal(parents[self.codes], outer.codes) else None
+
+
+class RandomTerm(NamedTuple):
+    """Random effects with a covariance matrix of their own. ``||`` makes one term per effect."""
+
+    grouping: Grouping
+    names: tuple[str, ...]
+    design: Design
+    take: tuple[int, ...]  # among the design's columns
+
+    def matrix(self, columns: dict[str, Any], n: int, state: Any, xp: Any = np) -> Any:
+        """The effects' columns (q, n)."""
+        return self.design.matrix(columns, n, state, xp)[self.take[0] : self.take[-1] + 1]
+
+
+def bind_random(formula: GroupedFormula, frame: pd.DataFrame, binder: Binder) -> list[RandomTerm]:
+    """The random-effect terms, on rows without gaps in `formula.labels`. Their state is the `binder`'s."""
+    groupings = {factors: Grouping(frame, factors) for factors in {term.factors: 0 for term in formula.random}}
+    terms, seen = [], set()
+    for term, effects in zip(formula.random, formula.effects, strict=True):
+        design, columns = bind(effects, binder)
+        grouping, every = groupings[term.factors], tuple(range(len(columns)))
+        if len(columns) > MAX_EFFECTS:
+            raise InputError(
+                f"({term.effects} | {grouping.name}) has {len(columns)} effects; the limit is {MAX_EFFECTS}."
+            )
+        if grouping.count < 2:
+            raise InputError(f"{grouping.name!r} has only one group in the rows used, so it can have no variance.")
+        for column in columns:
+            if (frozenset(term.factors), column.name) in seen:
+                raise InputError(
+                    f"The formula gives {grouping.name!r} a random {column.name} twice. Every term has an intercept "
+                    f"unless it starts with '0 +', as in (1 | {grouping.name}) + (0 + t | {grouping.name})."
+                )
+            seen.add((frozenset(term.factors), column.name))
+        for take in [every] if term.correlated else [(j,) for j in every]:
+            terms.append(RandomTerm(grouping, tuple(columns[j].name for j in take), design, take))
+    return terms
+
+
+class Offset:
+    """The sum of a formula's offsets. Its state is the `binder`'s."""
+
+    def __init__(self, formula: GroupedFormula, binder: Binder) -> None:
+        self._nodes = [binder.bind(node, text, outermost=False) for text, node in formula.offsets.items()]
+        for node, text in zip(self._nodes, formula.offsets, strict=True):
+            binder.observed(node, text)
+
+    def __call__(self, columns: dict[str, Any], state: Any, xp: Any = np) -> Any:
+        """(n,), or zero without offsets."""
+        return sum((evaluate(node, columns, state, xp) for node in self._nodes), 0.0)
