@@ -11,6 +11,8 @@ from .models.hypothesis import TestResult as TestResult
 from .models.impute import impute as impute
 from .models.little import little_test as little_test
 from .models.maximize import maximize as maximize
+from .models.mixed.comparison import compare as compare
+from .models.mixed.fitting import lmm as lmm
 from .models.mixture import mixture as mixture
 from .models.multiple import Imputations as Imputations
 from .models.multiple import multiple_impute as multiple_impute

@@ -1,4 +1,4 @@
-"""The nonparametric bootstrap of any fit: its kernel again, under vmap, on resampled rows."""
+"""The bootstrap of any fit: its kernel again, under vmap, on resampled or simulated rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,16 +17,22 @@ MAX_DRAWS = 1_000_000
 MAX_VALUES = 200_000_000
 
 Statistic = Callable[[Any, Any], tuple[Array, Array]]
+Draw = Callable[[Array, Any, Any], Any]
 
 
 @dataclass(frozen=True)
 class _Refit:
     statistic: Statistic
+    draw: Draw | None
 
     def __call__(self, key: Array, _: None, shared: tuple[Any, Any, Array]) -> tuple[Array, Array]:
         rows, settings, n = shared
-        index = resampling_index(key, jax.tree.leaves(rows)[0].shape[0], n)
-        values, status = self.statistic(jax.tree.map(lambda a: a[index], rows), settings)
+        if self.draw is None:
+            index = resampling_index(key, jax.tree.leaves(rows)[0].shape[0], n)
+            rows = jax.tree.map(lambda a: a[index], rows)
+        else:
+            rows = self.draw(key, rows, settings)
+        values, status = self.statistic(rows, settings)
         return values, usable(status)
 
 
@@ -44,6 +50,7 @@ class Resampler:
     take: np.ndarray
     fixed: np.ndarray | float = np.nan
     cells: int = 0  # about how many numbers a refit holds, if not just a few copies of the rows
+    draw: Draw | None = None  # (key, rows, settings) -> new rows, for a parametric bootstrap
 
     def run(self, count: int, seed: int) -> tuple[np.ndarray, int]:
         """The refitted estimates (count, terms), and how many refits failed."""
@@ -52,6 +59,8 @@ class Resampler:
             raise InputError(f"{count:,} draws of {len(self.take):,} terms exceed the limit of {MAX_VALUES:,} values.")
         size = 8 * (self.cells or sum(a.nbytes for a in jax.tree.leaves(self.rows)))
         shared = jax.tree.map(np.asarray, (self.rows, self.settings, self.n))
-        values, good = replicate(_Refit(self.statistic), shared, count, stream("bootstrap", check_seed(seed)), size)
+        values, good = replicate(
+            _Refit(self.statistic, self.draw), shared, count, stream("bootstrap", check_seed(seed)), size
+        )
         draws = np.where(self.take >= 0, values[:, self.take], self.fixed)
         return np.where(good[:, None], draws, np.nan), int((~good).sum())

@@ -2,8 +2,9 @@
 
 import inspect
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,12 @@ def status_label(code: Any, notes: list[str] | tuple[str, ...]) -> str:
     return status.label
 
 
+@lru_cache(maxsize=64)
+def _index(labels: tuple[str, ...], name: str | None = None) -> pd.Index:
+    """Cached, since building an index of text takes longer than a small fit's arithmetic."""
+    return pd.Index(labels, name=name)
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fit:
     """Estimates with their uncertainty. Immutable and picklable.
@@ -65,7 +72,33 @@ class Fit:
                 value.setflags(write=False)
 
     def _series(self, values: Any, name: str) -> pd.Series:
-        return pd.Series(values, index=pd.Index(self.terms, name="term"), name=name, dtype=float, copy=True)
+        return pd.Series(values, index=_index(self.terms, "term").copy(), name=name, dtype=float, copy=True)
+
+    def _frame(self, columns: dict[str, Any]) -> pd.DataFrame:
+        table = np.empty((len(self.terms), len(columns)))
+        for j, values in enumerate(columns.values()):
+            table[:, j] = values
+        return pd.DataFrame(table, _index(self.terms, "term").copy(), _index(tuple(columns)).copy(), copy=False)
+
+    def _errors(self) -> np.ndarray:
+        variances = self._covariance if self._covariance.ndim == 1 else np.diagonal(self._covariance)
+        return np.sqrt(np.where(variances >= 0, variances, np.nan))
+
+    def _statistics(self) -> np.ndarray:
+        testable = (self._links == Link.IDENTITY) | (self._links == Link.FISHER_Z)
+        with np.errstate(all="ignore"):
+            return np.where(testable, self._estimates / self._errors(), np.nan)
+
+    def _pvalues(self) -> np.ndarray:
+        from scipy.special import stdtr
+
+        return 2 * stdtr(self._df, -np.abs(self._statistics()))
+
+    def _interval(self, alpha: float) -> tuple[np.ndarray, np.ndarray]:
+        from scipy.special import stdtrit
+
+        with np.errstate(all="ignore"):
+            return interval(self._estimates, stdtrit(self._df, 1 - alpha / 2) * self._errors(), self._links, np)
 
     @property
     def params(self) -> pd.Series:
@@ -73,20 +106,16 @@ class Fit:
 
     @property
     def bse(self) -> pd.Series:
-        variances = self._covariance if self._covariance.ndim == 1 else np.diagonal(self._covariance)
-        return self._series(np.sqrt(np.where(variances >= 0, variances, np.nan)), "std_error")
+        return self._series(self._errors(), "std_error")
 
     @property
     def tvalues(self) -> pd.Series:
         """Wald statistics against zero. NaN for a parameter that cannot be zero, such as a variance."""
-        testable = np.isin(np.broadcast_to(self._links, len(self.terms)), [Link.IDENTITY, Link.FISHER_Z])
-        return (self.params / self.bse).where(testable).rename("statistic")
+        return self._series(self._statistics(), "statistic")
 
     @property
     def pvalues(self) -> pd.Series:
-        from scipy.special import stdtr
-
-        return self._series(2 * stdtr(self._df, -np.abs(self.tvalues.to_numpy())), "p_value")
+        return self._series(self._pvalues(), "p_value")
 
     @property
     def _criterion_llf(self) -> float:
@@ -107,26 +136,17 @@ class Fit:
             matrix = np.where(np.eye(len(matrix), dtype=bool), matrix, np.nan)
         return pd.DataFrame(matrix, index=list(self.terms), columns=list(self.terms), copy=True)
 
+    def _limits(self, alpha: float) -> dict[str, np.ndarray]:
+        return dict(zip(("conf_low", "conf_high"), self._interval(check_between("alpha", alpha, 0, 1)), strict=True))
+
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Intervals of level 1 - `alpha`: on the log scale for positive parameters, the logit for shares."""
-        from scipy.special import stdtrit
-
-        critical = stdtrit(self._df, 1 - check_between("alpha", alpha, 0, 1) / 2)
-        with np.errstate(all="ignore"):
-            low, high = interval(self._estimates, critical * self.bse.to_numpy(), self._links, np)
-        return pd.concat([self._series(low, "conf_low"), self._series(high, "conf_high")], axis=1)
+        return self._frame(self._limits(alpha))
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
         """One row per term."""
-        first = [
-            self.params,
-            self.bse,
-            self.tvalues,
-            self._series(self._df, "df"),
-            self.pvalues,
-            self.conf_int(alpha),
-        ]
-        return pd.concat(first + [self._series(values, name) for name, values in self._columns.items()], axis=1)
+        first = {"estimate": self._estimates, "std_error": self._errors(), "statistic": self._statistics()}
+        return self._frame(first | {"df": self._df, "p_value": self._pvalues()} | self._limits(alpha) | self._columns)
 
     def bootstrap(self, n: int = 1000, seed: int = 0) -> pd.DataFrame:
         """The estimates refitted to `n` resamples of the rows, one per row. A refit that fails gives NaN."""
@@ -152,15 +172,26 @@ class Fit:
         table = self.tidy()
         return table.drop(columns="df") if np.isinf(table["df"]).all() else table
 
+    def _more_tables(self) -> list[pd.DataFrame]:
+        """What the summary shows below the estimates."""
+        return []
+
+    def _parts(self, render: Callable[[list[str], pd.DataFrame, tuple[str, ...]], str]) -> list[str]:
+        tables = [self._table(), *self._more_tables()]
+        return [
+            render(self._heading() * (j == 0), table, self.notes * (j == len(tables) - 1))
+            for j, table in enumerate(tables)
+        ]
+
     def summary(self) -> text.Summary:
         """The table of estimates with the notes, as text."""
-        return text.Summary(text.as_text(self._heading(), self._table(), self.notes))
+        return text.Summary("\n".join(self._parts(text.as_text)))
 
     def __repr__(self) -> str:
         return str(self.summary())
 
     def _repr_html_(self) -> str:
-        return text.as_html(self._heading(), self._table(), self.notes)
+        return "".join(self._parts(text.as_html))
 
     def _panels(self) -> list[fit_plots.Panel]:
         return [partial(fit_plots.forest, table=self.tidy())]

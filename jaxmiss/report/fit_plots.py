@@ -17,14 +17,15 @@ def literal(text: Any) -> str:
 
 
 def figure(title: str, panels: Iterable[Panel], height: float = 4.0) -> Any:
-    """A pyplot figure with the panels side by side."""
+    """A pyplot figure with the panels side by side, in rows of at most three."""
     from matplotlib import pyplot
 
     panels = list(panels)
-    result, axes = pyplot.subplots(
-        1, len(panels), figsize=(5.2 * len(panels), height), layout="constrained", squeeze=False
-    )
-    for panel, ax in zip(panels, axes[0], strict=True):
+    rows = -(-len(panels) // 3)
+    columns = -(-len(panels) // rows)
+    result = pyplot.figure(figsize=(5.2 * columns, height * rows), layout="constrained")
+    for j, panel in enumerate(panels):
+        ax = result.add_subplot(rows, columns, j + 1)
         ax.spines[["top", "right"]].set_visible(False)
         panel(ax)
     result.suptitle(literal(title))
@@ -43,6 +44,21 @@ def forest(ax: Any, table: pd.DataFrame, label: str = "Estimate and 95% interval
     ax.grid(axis="x", color="0.9")
     if zero:
         ax.axvline(0, color="0.4", linewidth=0.8)
+
+
+def profiles(ax: Any, table: pd.DataFrame, labels: pd.DataFrame, zero: bool) -> None:
+    """Estimates with their intervals along the last column of `labels`, with a line for each value of the others."""
+    place, ticks = pd.factorize(labels.iloc[:, -1])
+    line, names = pd.factorize(labels.iloc[:, :-1].astype(str).agg(", ".join, axis=1))
+    for j, name in enumerate(names):
+        own, x = table[line == j], place[line == j] + 0.3 * (j - (len(names) - 1) / 2) / len(names)
+        drawn = ax.plot(x, own["estimate"], "o-", label=" " + literal(name))[0]
+        ax.vlines(x, own["conf_low"], own["conf_high"], color=drawn.get_color())
+    ax.set_xticks(range(len(ticks)), [literal(tick) for tick in ticks])
+    ax.set(xlabel=literal(labels.columns[-1]), ylabel="Estimate and 95% interval")
+    ax.legend(frameon=False, title=literal(", ".join(labels.columns[:-1])))
+    if zero:
+        ax.axhline(0, color="0.4", linewidth=0.8)
 
 
 def trace(ax: Any, values: np.ndarray) -> None:

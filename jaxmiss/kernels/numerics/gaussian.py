@@ -17,7 +17,7 @@ from jax import Array
 from jaxmiss.kernels.numerics import linalg
 
 LOG_2PI = math.log(2 * math.pi)
-_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 class Gaussian(NamedTuple):
@@ -66,12 +66,12 @@ def condition(model: Gaussian, block: Block, incomplete: Array, noise: Array | N
         # An identity block after the q x q precision serves the spare slots.
         cells = linalg.materialise(block.slots[:, None] * (q + len(slots)) + block.slots[None])
         padded = jnp.eye(q + slots.shape[0]).at[:q, :q].set(precision).reshape(-1)
-        gathered = padded.at[cells].get(**_IN_BOUNDS)
+        gathered = padded.at[cells].get(**IN_BOUNDS)
         cov, logdet = linalg.materialise(linalg.inverse(linalg.materialise(gathered)))
         columns = incomplete[slots]
-        pull = real * jnp.take_along_axis(pull, columns, 0, **_IN_BOUNDS)
+        pull = real * jnp.take_along_axis(pull, columns, 0, **IN_BOUNDS)
         if noise is not None:
-            noise = real * jnp.take_along_axis(noise, slots, 0, **_IN_BOUNDS)
+            noise = real * jnp.take_along_axis(noise, slots, 0, **IN_BOUNDS)
     shift = linalg.apply(cov, pull)
     quadratic = quadratic - (shift * pull).sum(0)
     if noise is not None:
@@ -81,7 +81,7 @@ def condition(model: Gaussian, block: Block, incomplete: Array, noise: Array | N
     elif block.slots is None:
         residual = residual - linalg.transform((jnp.arange(p)[:, None] == incomplete).astype(float), shift)
     else:
-        residual = residual.at[columns, jnp.arange(residual.shape[1])].add(linalg.materialise(-shift), **_IN_BOUNDS)
+        residual = residual.at[columns, jnp.arange(residual.shape[1])].add(linalg.materialise(-shift), **IN_BOUNDS)
     observed = p - block.gaps.sum(0, dtype=jnp.int32)
     return Conditional(residual, -(quadratic + logdet + model.logdet + observed * LOG_2PI) / 2, cov, cells)
 
@@ -93,7 +93,7 @@ def total_cov(given: Conditional, weight: Array, incomplete: Array) -> Array:
         total = (given.cov * weight).sum(-1)
     else:
         size, weighted = q + given.cells.shape[0], linalg.materialise(given.cov * weight)
-        total = jnp.zeros(size * size).at[given.cells].add(weighted, **_IN_BOUNDS).reshape(size, size)[:q, :q]
+        total = jnp.zeros(size * size).at[given.cells].add(weighted, **IN_BOUNDS).reshape(size, size)[:q, :q]
     return jnp.zeros((p, p)).at[incomplete[:, None], incomplete].set(total)
 
 

@@ -5,7 +5,7 @@ several times faster for small d, but compiles slowly when unrolled, so each fun
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -160,21 +160,21 @@ def vech_indices(p: int) -> tuple[np.ndarray, np.ndarray]:
     return rows, columns
 
 
-def vech_position(i: Array, j: Array) -> Array:
+def vech_position(i: Any, j: Any, xp: Any = jnp) -> Any:
     """Where entry (i, j) of a symmetric matrix lies in its packed form."""
-    high = jnp.maximum(i, j)
-    return high * (high + 1) // 2 + jnp.minimum(i, j)
+    high = xp.maximum(i, j)
+    return high * (high + 1) // 2 + xp.minimum(i, j)
 
 
-def vech(a: Array) -> Array:
+def vech(a: Any) -> Any:
     """Pack symmetric matrices (p, p, ...) into (p (p + 1) / 2, ...)."""
     return a[vech_indices(a.shape[0])]
 
 
 def unvech(packed: Array, p: int) -> Array:
     """Undo `vech`."""
-    index = jnp.arange(p)
-    return packed[vech_position(index[:, None], index[None])]
+    index = np.arange(p)
+    return packed[vech_position(index[:, None], index[None], np)]
 
 
 def dominant_eigenvalue(a: Array) -> Array:

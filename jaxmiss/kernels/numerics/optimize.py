@@ -11,6 +11,8 @@ from jax.typing import ArrayLike
 from jaxmiss.kernels.numerics import linalg
 from jaxmiss.kernels.numerics.status import Status, require
 
+LEAPS = 6
+
 
 class Minimum(NamedTuple):
     x: Array
@@ -116,6 +118,8 @@ class Curvature(NamedTuple):
     information: Array  # minus the Hessian
     metric: Array  # a positive definite stand-in for it, which damps the steps
     extra: Any = None
+    leap: Array | None = None  # a step that beats Newton's far from the maximum
+    rounding: Array | None = None  # the error of `value`, if cancellation makes it large
 
 
 class Maximum(NamedTuple):
@@ -127,6 +131,7 @@ class Maximum(NamedTuple):
     evaluations: Array
     converged: Array
     abandoned: Array
+    leaping: Array
 
 
 def newton(
@@ -136,15 +141,18 @@ def newton(
     *,
     tolerance: ArrayLike = 1e-10,
     max_evaluations: int = 100,
+    damping: float = 2.0,
 ) -> Maximum:
     """Maximise by Newton's method with Levenberg's damping, until the squared step in standard errors is small.
 
     ``hopeless(x, step, squared_step)`` abandons the search early. Each turn of the loop evaluates once.
+    The first few turns take the objective's `leap`, if it has one, while the maximum is over a standard error away.
     """
 
     def turn(state: Maximum) -> Maximum:
         trial = evaluate(state.x + state.step)
-        level = trial.value >= state.at.value - 1e-13 * jnp.abs(trial.value)
+        slack = 1e-13 * jnp.abs(trial.value) + (0.0 if state.at.rounding is None else state.at.rounding)
+        level = trial.value >= state.at.value - slack
         accepted = level & jnp.isfinite(trial.value) & jnp.isfinite(trial.information).all()
         x, at = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), (state.x + state.step, trial), (state.x, state.at))
 
@@ -157,7 +165,11 @@ def newton(
             return jnp.where(jnp.isfinite(logdet), damping, raised(damping)), cov, jnp.isfinite(logdet)
 
         lowered = jnp.where(state.damping > 0.05, state.damping / 8, 0.0)
-        attempt = jnp.where(accepted, lowered, raised(state.damping)), state.cov, jnp.array(False)
+        attempt = (
+            jnp.where(state.leaping, 0.0, jnp.where(accepted, lowered, raised(state.damping))),
+            state.cov,
+            jnp.array(False),
+        )
         damping, cov, definite = lax.while_loop(lambda a: ~a[2] & (a[0] < 1e8), invert, attempt)
         step = cov @ at.gradient
         squared = step @ at.gradient
@@ -165,7 +177,12 @@ def newton(
         stuck = ~definite | ((damping > 0) & (damping >= state.damping) & (squared * (1 + damping) < tolerance / 100))
         abandoned = stuck | ~jnp.isfinite(at.value) | hopeless(x, step, squared)
         converged = (damping == 0) & (squared < tolerance) & ~abandoned
-        return Maximum(x, at, step, cov, damping, state.evaluations + 1, converged, abandoned)
+        leaping = state.leaping
+        if at.leap is not None:
+            far = (damping > 0) | (squared > 1)
+            leaping = far & (state.evaluations < LEAPS) & jnp.isfinite(at.leap).all() & (accepted | state.leaping)
+            step = jnp.where(leaping, jnp.where(accepted, at.leap, 0.6 * state.step), step)
+        return Maximum(x, at, step, cov, damping, state.evaluations + 1, converged, abandoned, leaping)
 
     def active(state: Maximum) -> Array:
         return ~(state.converged | state.abandoned) & (state.evaluations < max_evaluations)
@@ -173,5 +190,7 @@ def newton(
     evaluate = jax.jit(evaluate)  # traced once, for its shapes and for the loop
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(evaluate, start))._replace(value=jnp.array(-jnp.inf))
     no = jnp.array(False)
-    first = Maximum(start, blank, jnp.zeros_like(start), blank.information, jnp.array(2.0), jnp.array(0), no, no)
+    first = Maximum(
+        start, blank, jnp.zeros_like(start), blank.information, jnp.array(damping), jnp.array(0), no, no, no
+    )
     return lax.while_loop(active, turn, first)

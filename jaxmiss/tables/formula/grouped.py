@@ -77,13 +77,12 @@ class Grouping:
         values = frame[list(self.factors)].astype(object)
         return self.levels.get_indexer(pd.MultiIndex.from_frame(values) if values.shape[1] > 1 else values.iloc[:, 0])
 
-    def parents(self, outer: "Grouping") -> np.ndarray | None:
-        """The group of `outer` that holds each of these groups, if they are nested in it."""
-        if outer is self:
-            return np.arange(self.count)
-        parents = np.zeros(self.count, int)
-        parents[self.codes] = outer.codes
-        return parents if np.array_equal(parents[self.codes], outer.codes) else None
+
+def parents(inner: np.ndarray, outer: np.ndarray) -> np.ndarray | None:
+    """For two groupings of the rows as codes, the outer group that holds each inner one, if they are nested."""
+    found = np.zeros(inner.max() + 1, int)
+    found[inner] = outer
+    return found if inner is outer or np.array_equal(found[inner], outer) else None
 
 
 class RandomTerm(NamedTuple):

@@ -69,7 +69,7 @@ class Column(NamedTuple):
 class Binder:
     """Freezes expressions on the observed values of `columns`, collecting their numbers in `state`."""
 
-    def __init__(self, coder: Coder, columns: dict[str, np.ndarray], dtypes: pd.Series) -> None:
+    def __init__(self, coder: Coder, columns: dict[str, np.ndarray], dtypes: Any) -> None:
         self.coder, self.columns, self.dtypes = coder, columns, dtypes
         self.state: list[Any] = []
         self.labels: list[str] = [""]  # of the columns of the basis frozen last

@@ -1,0 +1,148 @@
+"""Comparing linear mixed models by AIC, BIC and the likelihood ratio."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import chdtrc
+
+from jaxmiss.errors import InputError
+from jaxmiss.kernels.numerics.status import Status
+from jaxmiss.models.fit import status_label
+from jaxmiss.models.hypothesis import TestResult
+from jaxmiss.models.mixed.conditioning import spans
+from jaxmiss.models.mixed.problem import Problem, same_groups
+from jaxmiss.models.mixed.result import LinearMixedFit
+from jaxmiss.report import text
+from jaxmiss.tables.formula.grouped import parents
+
+SPECIAL_CASES = {
+    "us": ("cs", "csh", "ar1", "ar1h", "toep", "toeph", "ad", "adh", "sp_exp"),
+    "csh": ("cs",),
+    "ar1h": ("ar1",),
+    "toep": ("cs", "ar1"),
+    "toeph": ("cs", "csh", "ar1", "ar1h", "toep"),
+    "ad": ("ar1", "sp_exp"),
+    "adh": ("ar1", "ar1h", "ad", "sp_exp"),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """A `table` of the fits from the fewest parameters to the most, each tested against the last one nested in it."""
+
+    title: str
+    table: pd.DataFrame
+    status: str
+    notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return text.as_text(
+            [self.title],
+            self.table.astype(dict.fromkeys(("llf", "aic", "bic"), object)).assign(
+                **{name: self.table[name].map("{:.2f}".format) for name in ("llf", "aic", "bic")}
+            ),
+            self.notes,
+        )
+
+
+def _same_fixed(first: Problem, second: Problem) -> bool:
+    """Whether the restricted likelihoods are of the same contrasts of y, on the same scale."""
+    sizes = [np.log(np.abs(np.diagonal(p.basis.fixed)) / p.basis.scale).sum() for p in (first, second)]
+    return _fixed_nested(first, second) and len(first.arrays.x) == len(second.arrays.x) and bool(np.isclose(*sizes))
+
+
+def _fixed_nested(small: Problem, large: Problem) -> bool:
+    offset = (small.data.encode().offset - large.data.encode().offset) * np.ones(small.data.n)
+    return spans(large.arrays.x, np.vstack([small.arrays.x, offset]))
+
+
+def _covariance_nested(small: Problem, large: Problem) -> tuple[bool, int]:
+    """Whether the first covariance is a special case of the second, and how many variances that sets to zero."""
+    own, other, zeros = small.arrays.schedule, large.arrays.schedule, sum(map(len, large.arrays.z))
+    if own is not None:
+        if other is None or not same_groups(own.subject, other.subject) or parents(other.arm, own.arm) is None:
+            return False, 0
+        kinds, visits = (
+            (own.structure.kind, other.structure.kind),
+            [pd.factorize(s.visit, sort=True)[0] for s in (own, other)],
+        )
+        if not np.array_equal(*visits) or not (kinds[0] == kinds[1] or kinds[0] in SPECIAL_CASES.get(kinds[1], ())):
+            return False, 0
+    for z, codes in zip(small.arrays.z, small.arrays.codes, strict=True):
+        terms = zip(large.arrays.z, large.arrays.codes, strict=True)
+        if any(same_groups(codes, theirs) and spans(wider, z) for wider, theirs in terms):
+            zeros -= len(z)
+        elif other is None or not same_groups(codes, other.subject):
+            return False, 0
+        elif other.structure.kind == "us":
+            if not np.allclose(z, z[:, np.unique(other.visit, return_index=True)[1][other.visit]]):
+                return False, 0
+        elif own is not None or other.structure.family not in ("cs", "toep") or np.ptp(z, axis=1).max() > 1e-9:
+            return False, 0
+    return True, zeros + (own is None and other is not None and other.structure.kind == "sp_exp")
+
+
+def _check(fits: tuple[Any, ...]) -> None:
+    if len(fits) < 2 or not all(isinstance(fit, LinearMixedFit) for fit in fits):
+        raise InputError("Give two or more fits of jm.lmm. For a model without groups, use jm.lmm('y ~ x', data).")
+    first = fits[0]._problem.data
+    for data in (fit._problem.data for fit in fits[1:]):
+        if data.n != first.n or not np.array_equal(data.y, first.y):
+            raise InputError(
+                f"The fits are to different rows or responses ({first.n:,} and {data.n:,} rows), so their likelihoods "
+                "cannot be compared. Fit both to one table, from which the rows that either drops are removed."
+            )
+        if not np.array_equal(*(np.ones(d.n) if d.weight is None else d.weight for d in (first, data))):
+            raise InputError("The fits have different weights, so neither is a special case of the other.")
+
+
+def compare(*fits: LinearMixedFit) -> Comparison:
+    """AIC, BIC and likelihood-ratio tests of `jm.lmm` fits to the same rows.
+
+    Unless all are by REML with the same fixed effects, they are refitted by ML. A test that sets a variance to zero
+    takes an equal mixture of chi-squares on df - 1 and df degrees of freedom.
+    """
+    _check(fits)
+    ranked, notes, rows = sorted(fits, key=lambda fit: fit._free_parameters), [], []
+    reml = all(fit.reml and _same_fixed(fit._problem, fits[0]._problem) for fit in fits)
+    estimates = [fit._estimate if fit.reml == reml else fit._problem.fit(False, "profiled", 200) for fit in ranked]
+    if not reml and any(fit.reml for fit in fits):
+        notes.append("Refitted by ML, since REML compares only fits with the same fixed effects.")
+    llf = [fit._problem.llf(estimate) for fit, estimate in zip(ranked, estimates, strict=True)]
+    for j, fit in enumerate(ranked):
+        size, test = fit._free_parameters, (np.nan, np.nan, np.nan, "")
+        for i, small in reversed(list(enumerate(ranked[:j]))):
+            nested, zeros = _covariance_nested(small._problem, fit._problem)
+            if nested and size > small._free_parameters and _fixed_nested(small._problem, fit._problem):
+                statistic, df = max(0.0, 2 * (llf[j] - llf[i])), size - small._free_parameters
+                tails = [chdtrc(d, statistic) if d else 0.0 for d in (df, df - (zeros > 0))]
+                test = statistic, df, float(np.mean(tails)) if statistic > 1e-8 else 1.0, str(i + 1)
+                if zeros:
+                    bound = ", which errs on the safe side for several variances" * (zeros > 1)
+                    notes.append(
+                        f"The test of {j + 1} against {i + 1} allows for the boundary: it mixes chi-squares on {df - 1} and {df} df{bound}."
+                    )
+                break
+        else:
+            notes += [f"No smaller model is nested in {j + 1}, so only its AIC and BIC compare."] * (j > 0)
+        rows.append((size, llf[j], 2 * (size - llf[j]), size * np.log(fit.nobs or 1) - 2 * llf[j], *test))
+    worst = max(int(estimate.fit.status) for estimate in estimates)
+    notes += ["Some fit is not a proper maximum."] * (worst > Status.BOUNDARY)
+    fallen = [
+        f" [as {fit.structure}]"
+        * (fit.structure is not None and f"{fit.structure}(" not in fit.formula.replace(" ", ""))
+        for fit in ranked
+    ]
+    names = [f"{j + 1}: {fit.formula}{suffix}" for j, (fit, suffix) in enumerate(zip(ranked, fallen, strict=True))]
+    table = pd.DataFrame(rows, names, ["parameters", "llf", "aic", "bic", "statistic", "df", "p_value", "against"])
+    return Comparison(f"Models compared by {'REML' if reml else 'ML'}", table, status_label(worst, notes), tuple(notes))
+
+
+def lr_test(first: LinearMixedFit, second: LinearMixedFit) -> TestResult:
+    result = compare(first, second)
+    statistic, df, pvalue = result.table.iloc[1][["statistic", "df", "p_value"]]
+    if np.isnan(pvalue):
+        raise InputError("Neither model is a special case of the other. Use jm.compare for their AIC and BIC.")
+    return TestResult("Likelihood-ratio test", statistic, int(df), pvalue, result.status, result.notes)

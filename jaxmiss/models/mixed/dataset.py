@@ -1,0 +1,118 @@
+"""The rows that a mixed model uses, and its formula bound to them."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import InputError, check_choice, listing
+from jaxmiss.models.mixed.visits import Visits, in_visit_order
+from jaxmiss.tables import frames
+from jaxmiss.tables.formula.grouped import GroupedFormula, Grouping, Offset, bind_random
+from jaxmiss.tables.formula.model_frame import Binder, Coder, bind
+
+FEW_GROUPS = 5
+
+
+class Encoded(NamedTuple):
+    x: np.ndarray  # (p, n), with the aliased columns
+    z: list[np.ndarray]  # (q, n) for each random term
+    offset: Any
+
+
+def with_text_names(data: Any) -> pd.DataFrame:
+    frame = frames.as_frame(data)
+    return frame if frame.columns.inferred_type == "string" else frames.as_frame(frame.rename(columns=str))
+
+
+def row_weights(weights: Any, frame: pd.DataFrame) -> np.ndarray:
+    if isinstance(weights, str):
+        check_choice("weights column", weights, frame.columns)
+        weights = frame[weights]
+    if np.shape(weights) != (len(frame),) or (isinstance(weights, pd.Series) and not weights.index.equals(frame.index)):
+        raise InputError("weights must name a column, or hold one number for each row, in the order of the rows.")
+    values = frames.numbers(pd.Series(weights).to_frame("weights"), ["weights"])[:, 0]
+    if (values < 0).any():
+        raise InputError(f"The weight of row {frame.index[values < 0][:1].tolist()[0]!r} is negative.")
+    return values
+
+
+class Dataset:
+    """`frame` holds the formula's columns in every row given, and `used` marks those with nothing missing."""
+
+    def __init__(self, formula: GroupedFormula, frame: pd.DataFrame, y: np.ndarray, weights: Any) -> None:
+        self.formula, self.notes, self.index = formula, list[str](), frame.index
+        self._given = {name: frame[name].array.copy() for name in dict.fromkeys([*formula.covariates, *formula.labels])}
+        if formula.repeated:
+            self._given[formula.repeated.visit] = in_visit_order(frame[formula.repeated.visit]).array.copy()
+        weight = None if weights is None else row_weights(weights, frame)
+        self.used = self._usable(y, weight)
+        take = slice(None) if self.used.all() else np.flatnonzero(self.used)
+        self.y, self.weight = y[take], None if weight is None else weight[take]
+        self.n = len(self.y)
+        rows = pd.DataFrame({name: values[take] for name, values in self._given.items()}, self.index[take], copy=False)
+        self.coder = Coder(rows, formula.covariates)
+        self.values = self.coder(rows, formula.covariates)
+        binder = Binder(self.coder, self.values, {name: values.dtype for name, values in self._given.items()})
+        self.design, self.columns = bind(formula.fixed, binder)
+        self.terms, self._offset = bind_random(formula, rows, binder), Offset(formula, binder)
+        self.state, self.visits = binder.state, Visits(formula.repeated, rows) if formula.repeated else None
+        self.notes += [
+            f"{name!r} has only {grouping.count} groups, so its variance is poorly determined."
+            for name, grouping in self.groupings.items()
+            if grouping.count < FEW_GROUPS
+        ]
+
+    def _usable(self, y: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
+        scored, gaps = ~np.isnan(y), {name: np.asarray(values.isna()) for name, values in self._given.items()}
+        gaps |= {} if weight is None else {"weights": ~(weight > 0)}
+        gaps = {name: gap for name, gap in gaps.items() if (gap & scored).any()}
+        used = scored & ~np.any([np.zeros_like(scored), *gaps.values()], axis=0)
+        if not used.any():
+            empty = [name for name, gap in gaps.items() if gap[scored].all()] or list(gaps)
+            raise InputError(f"No row has the response and {listing(empty)}. Leave such columns out of the formula.")
+        if absent := len(y) - int(scored.sum()):
+            self.notes.append(f"{absent:,} rows lack the response. The likelihood uses the rest, which assumes MAR.")
+        if gaps:
+            counts = ", ".join(f"{name} in {int((gap & scored).sum()):,}" for name, gap in gaps.items())
+            self.notes.append(f"Dropped {int((scored & ~used).sum()):,} rows with a response that lack: {counts}.")
+        return used
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self._given, self.index)
+
+    @cached_property
+    def groupings(self) -> dict[str, Grouping]:
+        found = [term.grouping for term in self.terms] + ([self.visits.subjects] if self.visits else [])
+        return {grouping.name: grouping for grouping in found}
+
+    def grouping(self, name: str | None) -> Grouping:
+        """One of the formula's groupings; by default the first."""
+        if not self.groupings:
+            raise InputError("The model has no groups.")
+        name = next(iter(self.groupings)) if name is None else name
+        check_choice("grouping", name, self.groupings)
+        return self.groupings[name]
+
+    def encode(self, values: dict[str, np.ndarray] | None = None, n: int = 0) -> Encoded:
+        """The model's columns in the rows used, or for `n` rows of other coded `values`."""
+        values, n = (self.values, self.n) if values is None else (values, n)
+        with np.errstate(all="ignore"):
+            z = [term.matrix(values, n, self.state) for term in self.terms]
+            return Encoded(self.design.matrix(values, n, self.state), z, self._offset(values, self.state))
+
+    def by_row(self, values: np.ndarray) -> np.ndarray:
+        """Values (n, ...) of the rows used, among all the rows given."""
+        result = np.full((len(self.used), *values.shape[1:]), np.nan)
+        result[self.used] = values
+        return result
+
+    def component_names(self, order: list[int]) -> list[str]:
+        """Those of the random terms in this order."""
+        names = []
+        for grouping, effects, *_ in (self.terms[j] for j in order):
+            names += [f"var[{grouping.name}: {effect}]" for effect in effects]
+            names += [f"cor[{grouping.name}: {a}, {b}]" for j, a in enumerate(effects) for b in effects[j + 1 :]]
+        return names

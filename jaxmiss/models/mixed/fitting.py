@@ -1,0 +1,168 @@
+"""``jm.lmm``."""
+
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import InputError, check_choice, check_integer, listing
+from jaxmiss.kernels.mixed.fitting import METHODS, runs_away
+from jaxmiss.kernels.mixed.inference import DEGREES_OF_FREEDOM
+from jaxmiss.kernels.numerics.status import Status
+from jaxmiss.models.fit import MAX_ITERATIONS, status_label
+from jaxmiss.models.mixed import simulation
+from jaxmiss.models.mixed.dataset import Dataset, with_text_names
+from jaxmiss.models.mixed.inference import ClusterRobust, KenwardRoger, Satterthwaite
+from jaxmiss.models.mixed.problem import Estimate, Problem
+from jaxmiss.models.mixed.result import LinearMixedFit
+from jaxmiss.models.regression.response import encode_response
+from jaxmiss.tables.formula.grouped import GroupedFormula, Grouping, grouped_formula
+from jaxmiss.tables.formula.lifting import STRUCTURES
+from jaxmiss.tables.frames import Columns, select
+
+
+def _unpaired_visits(problem: Problem) -> list[tuple[Any, Any]]:
+    """The pairs of visits that an unstructured covariance needs, and no subject of some arm has."""
+    visits = problem.data.visits
+    if visits is None or visits.term.kind != "us":
+        return []
+    _, subject, visit, arm = visits.schedule
+    seen = np.zeros((arm.max() + 1, visits.subjects.count, visits.visits.count))
+    seen[arm, subject, visit] = 1
+    levels = visits.visits.levels.tolist()
+    return [(levels[a], levels[b]) for a, b in np.argwhere(np.triu((seen.mT @ seen).min(0) == 0))]
+
+
+def _advice(problem: Problem, estimate: Estimate, method: str) -> list[str]:
+    """What the status means for this fit."""
+    status, names = estimate.fit.status, problem.component_names
+    simpler = "Choose a simpler covariance" + (", or list some in `fallback`." if problem.data.visits else ".")
+    if status == Status.BOUNDARY:
+        edge = [
+            n for n, v in zip(names, estimate.components, strict=True) if (v == 0 if n[0] == "v" else abs(v) > 1 - 1e-6)
+        ]
+        where = (
+            f"{listing(edge)} is at the edge of its range"
+            if edge
+            else "a covariance matrix is at the edge of its range"
+        )
+        return [f"The estimate of {where}. The fit is valid, and a simpler covariance would fit as well."]
+    if status <= Status.UNRELIABLE:
+        return []
+    if pairs := _unpaired_visits(problem):
+        return [
+            f"No subject of an arm has both the visits {listing(pairs, 5)}, so their covariance is unknown. {simpler}"
+        ]
+    if bool(runs_away(problem.layout.model, estimate.fit.theta)) or estimate.fit.variance < 1e-8:
+        return ["The residual variance runs to zero: the effects fit the response all but exactly. " + simpler]
+    if status == Status.NOT_IDENTIFIED:
+        return [f"The data cannot tell the covariance parameters apart. {simpler}"]
+    hint = " The default method is quicker." if method != "profiled" else ""
+    return [
+        f"No maximum was found in {estimate.fit.evaluations} steps; the covariance may tend to a singular one. {simpler}{hint}"
+    ]
+
+
+def _clusters(robust: Any, data: Dataset, frame: pd.DataFrame) -> Grouping:
+    if robust is True:
+        return data.grouping(min(data.groupings, key=lambda name: data.groupings[name].count, default=None))
+    names = [str(name) for name in select(frame.columns, robust, "cluster column")]
+    rows = frame.loc[data.used, names]
+    if rows.isna().any(axis=None):
+        raise InputError(f"The cluster column {listing(names)} has gaps in rows that the model uses.")
+    return Grouping(rows, names)
+
+
+def _candidates(formula: GroupedFormula, fallback: Sequence[str] | str) -> list[GroupedFormula]:
+    """The formula, and then with each residual structure of the fallback."""
+    kinds, candidates = (
+        [] if fallback is None or not len(fallback) else select(STRUCTURES, fallback, "fallback structure"),
+        [formula],
+    )
+    for kind in kinds:
+        if formula.repeated is None:
+            raise InputError("fallback lists residual structures, but the formula has none, such as us(visit | id).")
+        candidates.append(copy(formula))
+        candidates[-1].repeated = formula.repeated._replace(kind=str(kind))
+    return candidates
+
+
+def label(problem: Problem, estimate: Estimate, inference: Satterthwaite, notes: list[str]) -> LinearMixedFit:
+    data, keep, fit, (shift, fixed, *_) = problem.data, problem.keep, estimate.fit, problem.basis
+    p, valid = len(keep), fit.status <= Status.UNRELIABLE
+    estimates, cov, df = np.full(p, np.nan), np.full((p, p), np.nan), np.full(p, np.nan)
+    estimates[keep] = shift + fixed @ fit.beta
+    if valid:
+        cov[np.ix_(keep, keep)], df[keep] = fixed @ inference.cov @ fixed.T, inference.df(fixed)
+    structure = data.visits.term.kind if data.visits else None
+    model = "Linear mixed model" if data.terms or not structure else "Mixed model for repeated measures"
+    return LinearMixedFit(
+        title=f"{model} by {'REML' if estimate.reml else 'ML'}",
+        terms=tuple(column.name for column in data.columns),
+        status=status_label(fit.status, notes),
+        notes=tuple(notes),
+        nobs=data.n,
+        llf=problem.llf(estimate),
+        formula=data.formula.text,
+        reml=estimate.reml,
+        structure=structure,
+        iterations=int(fit.evaluations),
+        _estimates=estimates,
+        _covariance=cov,
+        _df=df,
+        _free_parameters=len(shift) + problem.layout.model.k + 1,
+        _resampler=simulation.resampler(problem, estimate),
+        _problem=problem,
+        _estimate=estimate,
+        _inference=inference,
+    )
+
+
+def lmm(
+    formula: str,
+    data: Any,
+    *,
+    reml: bool = True,
+    df: str = "satterthwaite",
+    robust: bool | Columns = False,
+    weights: Any = None,
+    fallback: Sequence[str] | str = (),
+    method: str = "profiled",
+    max_iterations: int | None = None,
+) -> LinearMixedFit:
+    """A linear mixed model, such as ``y ~ t*arm + (t | id)`` or ``y ~ base + arm*visit + us(visit | id)``.
+
+    `df` is ``"satterthwaite"`` or ``"kenward_roger"``. `robust` gives cluster-robust (CR2) errors: by the largest
+    groups if true, or by the columns it names. `weights`, a column or an array, divide the residual variance.
+    `fallback` lists residual structures to try, in order, if the formula's cannot be fitted. `method` is
+    ``"profiled"``, ``"newton"``, ``"fisher"`` or ``"em"``, with `max_iterations` of 200, or 5,000 for the last two.
+    """
+    check_choice("reml", reml, (True, False))
+    check_choice("df", df, DEGREES_OF_FREEDOM)
+    check_choice("method", method, METHODS)
+    default = 5000 if method in ("fisher", "em") else 200
+    steps = check_integer("max_iterations", default if max_iterations is None else max_iterations, 1, MAX_ITERATIONS)
+    robust = None if robust is False else robust
+    if df == "kenward_roger" and (not reml or robust is not None):
+        raise InputError("Kenward and Roger's method needs reml=True, and does not go with robust errors.")
+    frame = with_text_names(data)
+    candidates = _candidates(grouped_formula(formula, frame), fallback)
+    y, tried = encode_response(candidates[0].fixed, frame, True, None)[0], []
+    # A fallback that could never be used is refused now, rather than on the day that it is needed.
+    for problem in [Problem(Dataset(candidate, frame, y, weights)) for candidate in candidates]:
+        estimate = problem.fit(bool(reml), method, steps)
+        if estimate.fit.status <= Status.UNRELIABLE or problem.data.formula is candidates[-1]:
+            break
+        tried.append(f"{problem.data.formula.repeated.kind} ({Status(int(estimate.fit.status)).label})")  # type: ignore[union-attr]
+    notes = problem.notes + _advice(problem, estimate, method)
+    if tried and problem.data.visits:
+        notes.append(f"Fell back to {problem.data.visits.term.kind}, after {', '.join(tried)}.")
+    inference = Satterthwaite(estimate.fit)
+    if estimate.fit.status <= Status.UNRELIABLE and df == "kenward_roger":
+        inference = KenwardRoger(problem, estimate.fit)
+    elif estimate.fit.status <= Status.UNRELIABLE and robust is not None:
+        clusters = _clusters(robust, problem.data, frame)
+        inference = ClusterRobust(problem, estimate.fit, clusters.name, clusters.codes)
+    return label(problem, estimate, inference, notes)

@@ -1,0 +1,130 @@
+"""A linear mixed model bound to its data: checked, arranged for the kernels, and fitted."""
+
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxmiss.errors import InputError, listing
+from jaxmiss.kernels.mixed import components
+from jaxmiss.kernels.mixed.components import Units
+from jaxmiss.kernels.mixed.fitting import MixedFit, fit_lmm
+from jaxmiss.kernels.mixed.model import Model, Rows
+from jaxmiss.kernels.numerics import linalg
+from jaxmiss.kernels.numerics.status import Status
+from jaxmiss.models.hypotheses import Hypotheses
+from jaxmiss.models.mixed.conditioning import condition, spans
+from jaxmiss.models.mixed.dataset import Dataset
+from jaxmiss.models.mixed.layout import arrange
+from jaxmiss.tables.formula.grouped import parents
+
+FEW = 40  # groups, below which the likelihood can have several maxima
+
+
+class Estimate(NamedTuple):
+    """The kernel's fit, and the variance components in the user's units and the model's order."""
+
+    fit: Any
+    components: np.ndarray
+    errors: np.ndarray
+    reml: bool
+
+
+@partial(jax.jit, static_argnames=("model", "method", "max_iterations"))
+def _fit(
+    model: Model, rows: Rows, units: Units, reml: Any, start: Any, **options: Any
+) -> tuple[MixedFit, Array, Array]:
+    fit = fit_lmm(model, rows, reml, start, 1e-12, **options)
+    return fit, *components.estimate(model, units, fit)
+
+
+def same_groups(first: np.ndarray, second: np.ndarray) -> bool:
+    return first.max() == second.max() and parents(first, second) is not None
+
+
+class Problem:
+    def __init__(self, data: Dataset) -> None:
+        self.data = data
+        self.arrays, self.keep, self.basis = condition(data)
+        self._refuse_the_unidentifiable()
+        self.layout = arrange(self.arrays)
+        effects = tuple(self.basis.random[j] for j in self.layout.order)
+        self.units = Units(effects, np.float64(self.basis.scale**2 * self.basis.weight))
+        aliased = [column.name for column, kept in zip(data.columns, self.keep, strict=True) if not kept]
+        self.notes = data.notes + [f"Aliased with earlier terms, and not estimated: {listing(aliased)}."] * bool(
+            aliased
+        )
+
+    def _refuse_the_unidentifiable(self) -> None:
+        data, x = self.data, self.arrays.x
+        for j, (term, z) in enumerate(zip(data.terms, self.arrays.z, strict=True)):
+            name, codes, count = term.grouping.name, term.grouping.codes, term.grouping.count
+            if count * len(z) <= len(x) and all(spans(x, z * (codes == group)) for group in range(count)):
+                raise InputError(f"The fixed effects already fit each {name!r} on its own. Make it fixed or random.")
+            if "Intercept" not in term.names:
+                continue
+            if count == data.n and (data.weight is None or np.ptp(data.weight) == 0) and data.visits is None:
+                raise InputError(f"Each {name!r} has one row, so its variance cannot be told from the residual one.")
+            kind = data.visits.term.kind if data.visits else ""
+            if data.visits and kind in ("us", "cs", "toep") and same_groups(codes, data.visits.subjects.codes):
+                raise InputError(
+                    f"{kind} already holds the covariance that a random intercept for {name!r} would add, so the two "
+                    "cannot be told apart. Keep one, or use ar1 or sp_exp beside the intercept."
+                )
+            for other in data.terms[:j]:
+                if "Intercept" in other.names and same_groups(codes, other.grouping.codes):
+                    raise InputError(f"{other.grouping.name!r} and {name!r} are the same groups. Keep one of them.")
+
+    def _starts(self, first: MixedFit) -> list[np.ndarray]:
+        """Further starts, where the first may have led to a lower maximum or none."""
+        model, few = self.layout.model, any(term.grouping.count < FEW for term in self.data.terms)
+        if not model.terms or not (few or first.status == Status.NOT_CONVERGED) or self.layout.cells > 2e6:
+            return []
+        starts = [np.where(model.is_factor, size, 1.0) * model.start for size in (0.05, 20.0)]
+        rng = np.random.default_rng(0)
+        for _ in range(6 * (model.is_factor.sum() > 1)):
+            starts.append(model.start.copy())
+            for term, part in zip(model.terms, model.parts, strict=True):
+                factor = rng.normal(size=(term.q, term.q)) * np.exp(1.5 * rng.normal(size=term.q))
+                starts[-1][part] = linalg.vech(np.linalg.cholesky(factor @ factor.T + 1e-4 * np.eye(term.q)))
+        return starts
+
+    def fit(self, reml: bool, method: str, max_iterations: int) -> Estimate:
+        def run(start: np.ndarray) -> Estimate:
+            arguments = self.layout.model, self.layout.rows, self.units, np.float64(reml), start
+            fit, values, errors = jax.tree.map(
+                np.asarray, _fit(*arguments, method=method, max_iterations=max_iterations)
+            )
+            return Estimate(fit, values, errors, reml)
+
+        best = run(self.layout.model.start)
+        for other in map(run, self._starts(best.fit)):
+            settles = other.fit.status <= Status.BOUNDARY < best.fit.status
+            if other.fit.llf > best.fit.llf + (-1e-6 if settles else 1e-6):
+                best = other
+        return best
+
+    def llf(self, estimate: Estimate) -> float:
+        """In the user's units."""
+        jacobian = np.log(np.abs(np.diagonal(self.basis.fixed))).sum() * estimate.reml
+        return float(estimate.fit.llf - self.data.n * np.log(self.basis.scale) + jacobian)
+
+    @cached_property
+    def hypotheses(self) -> Hypotheses:
+        data = self.data
+        values = {name: data.values[name] for name in data.formula.fixed.covariates}
+        return Hypotheses(data.design, data.state, data.columns, self.keep, values, data.coder.levels, data.n)
+
+    @cached_property
+    def component_names(self) -> list[str]:
+        """In the model's order."""
+        residual = self.data.visits.component_names() if self.data.visits else ["var[Residual]"]
+        return self.data.component_names(self.layout.order) + residual
+
+    @property
+    def shown_components(self) -> list[str]:
+        """In the formula's order."""
+        first = self.data.component_names(list(range(len(self.data.terms))))
+        return first + self.component_names[len(first) :]
