@@ -33,7 +33,13 @@ def _rates(rate: Any, q: int, monotone: bool) -> np.ndarray:
 
 
 def plan(
-    names: list[Hashable], mechanism: str, rate: Any, columns: Columns, drivers: Columns, strength: float
+    names: list[Hashable],
+    mechanism: str,
+    rate: Any,
+    columns: Columns,
+    drivers: Columns,
+    strength: float,
+    monotone: bool = False,
 ) -> Mechanism:
     """Check a mechanism for a table with the columns `names`."""
     check_choice("mechanism", mechanism, MECHANISMS)
@@ -58,7 +64,7 @@ def plan(
             weights[:, names.index(name)] *= check_between(f"The weight of {name!r}", weight, -1e6, 1e6)
     if mechanism == "ni" and not weights.any(1).all():
         raise InputError("Under 'ni' each amputed column needs a driver other than itself.")
-    rates = _rates(rate, len(amputed), mechanism == "dropout")
+    rates = _rates(rate, len(amputed), monotone or mechanism == "dropout")
     return Mechanism(
         rates,
         np.array(positions, np.int32),

@@ -15,6 +15,7 @@ from jaxmiss.errors import InputError, check_choice, listing
 from jaxmiss.kernels.numerics import linalg, random
 from jaxmiss.study import outcome_model, schema
 from jaxmiss.study.config import plain
+from jaxmiss.study.longitudinal import longitudinal
 from jaxmiss.study.schema import parse
 from jaxmiss.study.source import Source, column_names, covariance
 from jaxmiss.study.user_code import Traced, describe, name_of
@@ -91,6 +92,7 @@ class Sources:
         builders: dict[str, Callable[[dict[str, Any]], Source]] = {
             "normal": _normal,
             "logistic": _logistic,
+            "longitudinal": longitudinal,
             "table": self._table,
         }
         check_choice("data.model", model, builders)

@@ -41,7 +41,7 @@ class Targets:
     terms: tuple[str, ...]
     response: int
     predictors: tuple[int, ...]
-    hidden: tuple[int, ...] = ()  # latent columns: they can drive the gaps, and are NaN in the observed data
+    hidden: tuple[int, ...] = ()  # latent columns, last: they can drive the gaps, and are NaN in the observed data
 
     def names(self, columns: list[str]) -> list[str]:
         return list(self.terms)
@@ -55,6 +55,11 @@ class Targets:
     def featured(self) -> list[str]:
         """The terms that the report plots by default."""
         return list(self.terms[:4])
+
+    @property
+    def analysed(self) -> list[str]:
+        """The terms that `analyse` estimates, which come first."""
+        return list(self.terms)
 
     def analyse(self, x: Array) -> Estimates:
         """The usual analysis of data without gaps, as `full_data`, `complete_case` and imputation methods run it."""
@@ -86,6 +91,10 @@ class Design:
         assert isinstance(self.estimands, Estimands)
         return self.estimands
 
+    def visible(self, x: Array) -> Array:
+        """`x` without the latent columns, which come last."""
+        return x[:, : self.p - len(self.estimands.hidden)] if isinstance(self.estimands, Targets) else x
+
     @property
     def incomplete(self) -> Array:
         return jnp.array(self.amputed, jnp.int32)
@@ -102,14 +111,14 @@ class Design:
 
 class Method(Section):
     name: ClassVar[str]
-    families: ClassVar[tuple[str, ...]] = ("normal", "logistic")
+    families: ClassVar[tuple[str, ...]] = ("normal", "logistic", "longitudinal")
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
         raise NotImplementedError
 
     def terms(self, design: Design) -> list[str] | None:
         """The terms of its answer, in order, if they are not just those of the design's estimands."""
-        return None
+        return design.estimands.analysed if isinstance(design.estimands, Targets) else None
 
     def cells(self, design: Design) -> int:
         """About how many numbers one replicate holds at a time."""

@@ -17,6 +17,7 @@ from jaxmiss.kernels.missing.hot_deck import hot_deck
 from jaxmiss.kernels.missing.impute import mean_impute, regression_impute
 from jaxmiss.kernels.missing.ridge import imputation_model
 from jaxmiss.study.method import Design, Method, Sample
+from jaxmiss.study.mixed_methods import LMM, LOCF, MMRM, LeastSquares, RepeatedAnova
 from jaxmiss.study.regression_methods import SAEM, Exact, Semiparametric
 
 
@@ -87,8 +88,9 @@ class Regression(Method):
         return regression_impute(x, em.mean, em.cov, incomplete)
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
-        model = imputation_model(sample.observed, design.incomplete)
-        result = design.estimands.analyse(self.fill(key, sample.observed, model.em, design.incomplete))
+        x = design.visible(sample.observed)
+        model = imputation_model(x, design.incomplete)
+        result = design.estimands.analyse(self.fill(key, x, model.em, design.incomplete))
         return result._replace(status=jnp.maximum(result.status, model.status))
 
 
@@ -127,8 +129,9 @@ class Multiple(Method):
     m: Annotated[int, Field(ge=2, le=10_000)] = 20
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
-        imputed = multiple_impute(key, sample.observed, self.m, design.incomplete)
-        return pooled(jax.vmap(design.estimands.analyse)(imputed.completed), design.estimands.links, imputed.status)
+        imputed = multiple_impute(key, design.visible(sample.observed), self.m, design.incomplete)
+        each = jax.vmap(design.estimands.analyse)(imputed.completed)
+        return pooled(each, design.estimands.links[: each.estimate.shape[1]], imputed.status)
 
     def cells(self, design: Design) -> int:
         return (8 + 2 * self.m) * design.n * design.p + 6 * design.parameters**2
@@ -151,5 +154,10 @@ METHODS: dict[str, type[Method]] = {
         Exact,
         SAEM,
         Semiparametric,
+        LMM,
+        MMRM,
+        LeastSquares,
+        RepeatedAnova,
+        LOCF,
     )
 }

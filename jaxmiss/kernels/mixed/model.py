@@ -50,8 +50,8 @@ class Rows(NamedTuple):
     z: tuple[Any, ...] = ()  # (q, L, S) for each inner term, and then each outer one
     group: tuple[Any, ...] = ()  # (L, S) for each term: within the block if inner, and None if it has just one
     block: Any = None  # (S,), unless each stack is a block
-    visit: Any = None  # (L, S): codes, or times
-    arm: Any = None  # (S,)
+    visit: Any = None  # (L, sets): codes, or times, for equal sets of consecutive stacks
+    arm: Any = None  # (sets,)
     cells: Cells | None = None
 
 

@@ -118,10 +118,7 @@ def reduce(model: Model, rows: Rows) -> Blocks:
     weight, (length, stacks) = rows.weight, rows.y.shape
     w, z, m = jnp.concatenate([rows.x, rows.y[None]]), inner_columns(model, rows), model.m
     observed, c = weight > 0, m + len(w)
-    if weight.dtype == bool:
-        log_weight = jnp.zeros(())
-    else:
-        log_weight = jnp.log(jnp.where(observed, weight, 1.0)).sum()
+    log_weight = jnp.zeros(()) if weight.dtype == bool else jnp.log(jnp.where(observed, weight, 1.0)).sum()
     total = None
     if model.residual is None:
         weighted = z * weight
