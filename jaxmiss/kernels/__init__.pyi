@@ -14,6 +14,8 @@ from .missing.little import little_test as little_test
 from .missing.pooling import pool as pool
 from .missing.weighting import ipw as ipw
 from .missing.weighting import weighting_class as weighting_class
+from .mixed.fitting import fit_lmm as fit_lmm
+from .mixed.marginal import grouped as grouped
 from .numerics.optimize import bfgs as bfgs
 from .numerics.status import Status as Status
 from .regression.exact import fit_exact as fit_exact

@@ -72,15 +72,18 @@ def _choose_blocks(arrays: Arrays) -> tuple[np.ndarray, dict[int, np.ndarray]]:
     return min(options)[2:]
 
 
+def is_sparse(m: int, blocks: int, pairs: int) -> bool:
+    """A pair of sparse cells costs about as much as 200 dense products."""
+    return m * blocks >= 20_000 and pairs <= min(m * m * blocks / 200, MAX_CELLS)
+
+
 def _cells(model: Model, block: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, Cells] | None:
     """The cell of each outer entry (effects, n), and the cells with a spare one last, unless dense is quicker."""
-    if model.m * (block.max() + 1) < 20_000:
-        return None
     keys, of_entry = np.unique(block * model.m + columns, return_inverse=True)
     owner, column = np.divmod(keys, model.m)
     later = np.cumsum(np.bincount(owner))[owner] - np.arange(1, len(keys) + 1)
     pairs = int(later.sum())
-    if 200 * pairs > model.m**2 * (block.max() + 1) or pairs > MAX_CELLS:
+    if not is_sparse(model.m, int(block.max()) + 1, pairs):
         return None
     first = np.repeat(np.arange(len(keys), dtype=np.int32), later)
     second = np.arange(pairs, dtype=np.int32) + np.repeat(np.arange(1, len(keys) + 1) + later - np.cumsum(later), later)
