@@ -139,11 +139,10 @@ class Point:
         variance = solution.rss / df if variance is None else variance
         c, products, full = self._traced(jnp.asarray(reml, float))
         spread, squares = self._spreads(c, variance)
-        parts = self.by_set(linalg.materialise(jnp.stack([solution.k - 2 * spread, squares])))
-        k = self.by_set(solution.k)
-        left, squared = (k + parts[0]).sum(-1) / 2, parts[1].sum(-1)
+        k, *parts = map(self.by_set, linalg.materialise((solution.k, solution.k - 2 * spread, squares)))
+        left, squared = (k.sum(-1) + parts[0].sum(-1)) / 2, parts[1].sum(-1)
         trace = (self.a * left).sum((1, 2, 3))
-        traces, quadratics = jnp.einsum("iabs,bcsh,jcds,ydash->yij", self.a, k, self.a, parts)
+        traces, quadratics = (jnp.einsum("iabs,bcsh,jcds,dash->ij", self.a, k, self.a, part) for part in parts)
         traces += jnp.einsum("icd,jdc->ij", products, products)
         images, outer = (v[..., 0] for v in self._images(solution.gamma[:, None]))
         slopes = full[:, fixed] @ solution.c[:, fixed]

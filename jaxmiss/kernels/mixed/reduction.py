@@ -8,6 +8,7 @@ likelihood needs of the D_g is `gram`, `spread` and `along`. Their outer part ca
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -95,41 +96,45 @@ def outer_entries(model: Model, rows: Rows) -> tuple[Array, Array]:
     return jnp.concatenate(columns), jnp.concatenate(rows.z[count:])
 
 
-def _block_sums(model: Model, rows: Rows, left: Array, right: Array) -> Array:
-    """The sums (i, j, G) over each block of the products of the columns `left` (i, L, S) and `right` (j, L, S)."""
+def _products(model: Model, rows: Rows) -> tuple[Array, Array]:
+    """Each stack's [W, Z]' Z (c + q, q, S), and the total W' W, without the outer columns."""
+    w, z = jnp.concatenate([rows.x, rows.y[None]]), inner_columns(model, rows)
+    own = linalg.product(jnp.concatenate([w, z]), (z * rows.weight).swapaxes(0, 1))
+    return own, jnp.tensordot(w * rows.weight, w, ((1, 2), (1, 2)))
 
-    def products(a: Array, b: Array) -> Array:
-        return linalg.product(a, b.swapaxes(0, 1))
 
+def _block_products(model: Model, rows: Rows) -> tuple[Array, Array]:
+    """`_products` by block, a few stacks at a time so that they stay in the cache."""
     if rows.block is None:
-        return products(left, right)
-    size = math.gcd(len(rows.block), STACKS_AT_ONCE) if len(rows.block) % 256 == 0 else len(rows.block)
+        return _products(model, rows)
+    stacks, c = len(rows.block), len(rows.x) + 1
+    size = math.gcd(stacks, STACKS_AT_ONCE) if stacks % 256 == 0 else stacks
 
-    def add(piece: Array | int, sums: Array) -> Array:
-        a, b, block = (lax.dynamic_slice_in_dim(v, piece * size, size, v.ndim - 1) for v in (left, right, rows.block))
-        return sums.at[block].add(linalg.materialise(products(a, b)).reshape(-1, size).T, **IN_BOUNDS)
+    def add(piece: Array | int, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        part = jax.tree.map(
+            lambda a: lax.dynamic_slice_in_dim(a, piece * size, size, a.ndim - 1), rows._replace(cells=None)
+        )
+        own, total = linalg.materialise(_products(model, part))
+        return sums[0].at[part.block].add(own.reshape(-1, size).T, **IN_BOUNDS), sums[1] + total
 
-    sums, pieces = jnp.zeros((model.blocks, len(left) * len(right))), len(rows.block) // size
-    sums = lax.fori_loop(0, pieces, add, sums) if pieces > 1 else add(0, sums)
-    return sums.T.reshape(len(left), len(right), model.blocks)
+    sums = jnp.zeros((model.blocks, (c + model.q) * model.q)), jnp.zeros((c, c))
+    own, total = lax.fori_loop(0, stacks // size, add, sums) if stacks > size else add(0, sums)
+    return own.T.reshape(c + model.q, model.q, model.blocks), total
 
 
 def reduce(model: Model, rows: Rows) -> Blocks:
     weight, (length, stacks) = rows.weight, rows.y.shape
     w, z, m = jnp.concatenate([rows.x, rows.y[None]]), inner_columns(model, rows), model.m
-    observed, c = weight > 0, m + len(w)
+    observed, c, weighted = weight > 0, m + len(w), z * weight
     log_weight = jnp.zeros(()) if weight.dtype == bool else jnp.log(jnp.where(observed, weight, 1.0)).sum()
-    total = None
     if model.residual is None:
-        weighted = z * weight
-        dense, z = _block_sums(model, rows, w, weighted), _block_sums(model, rows, z, weighted)
-        total = jnp.tensordot(w * weight, w, ((1, 2), (1, 2)))
+        own, total = _block_products(model, rows)
+        dense, z = own[: len(w)], own[len(w) :]
     else:
         weight = jnp.sqrt(weight.astype(float))
-        dense, z = w * weight, z * weight
-    blocks = Blocks(
-        dense, None, c, z, total, observed if total is None else None, observed.sum(dtype=float), log_weight
-    )
+        dense, z, total = w * weight, z * weight, None
+    n = observed.sum(dtype=jnp.int32).astype(float)
+    blocks = Blocks(dense, None, c, z, total, observed if total is None else None, n, log_weight)
     if not model.outer:
         return blocks
     column, value = outer_entries(model, rows)

@@ -9,12 +9,28 @@ from jaxmiss.models.mixed.dataset import Dataset, Encoded
 from jaxmiss.models.mixed.layout import Arrays
 from jaxmiss.tables.formula.model_frame import independent
 
+CELLS_AT_ONCE = 1 << 17
+
+
+def _pieces(columns: np.ndarray) -> list[np.ndarray]:
+    """Stretches of rows that fit the cache. BLAS is several times slower on a whole, very flat matrix."""
+    step = max(512, CELLS_AT_ONCE // len(columns) ** 2)
+    return [columns[:, start : start + step] for start in range(0, columns.shape[1], step)]
+
+
+def _transformed(transform: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """T' `columns`, in their place."""
+    for piece in _pieces(columns):
+        piece[:] = transform.T @ piece
+    return columns
+
 
 def orthonormal(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Which of `columns` (k, n) are independent of earlier ones, and an upper triangular T such that the rows of
     T' columns[keep] are orthonormal in the mean.
     """
-    gram, keep = columns @ columns.T / columns.shape[1], np.ones(len(columns), bool)
+    gram = sum(piece @ piece.copy().T for piece in _pieces(columns)) / columns.shape[1]
+    keep = np.ones(len(columns), bool)
     size = np.sqrt(np.diagonal(gram))
     if size.all() and np.linalg.eigvalsh(gram / np.outer(size, size))[0] > 1e-7:
         return keep, np.linalg.inv(np.linalg.cholesky(gram).T)
@@ -63,13 +79,13 @@ def condition(data: Dataset) -> tuple[Arrays, np.ndarray, Basis]:
             "variance is left to model."
         )
     transform[:, -1] *= np.sign(transform[-1, -1])
-    columns, scale = transform.T @ (columns if keep.all() else columns[keep]), 1 / transform[-1, -1]
+    columns, scale = _transformed(transform, columns if keep.all() else columns[keep]), 1 / transform[-1, -1]
     bases, mean_weight = random_bases(data, encoded), 1.0 if data.weight is None else float(data.weight.mean())
     arrays = Arrays(
         columns[:-1],
         columns[-1],
         None if data.weight is None else data.weight / mean_weight,
-        [basis.T @ z for basis, z in zip(bases, encoded.z, strict=True)],
+        [_transformed(basis, z) for basis, z in zip(bases, encoded.z, strict=True)],
         [term.grouping.codes for term in data.terms],
         data.visits.schedule if data.visits else None,
     )

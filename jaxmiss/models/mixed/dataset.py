@@ -38,14 +38,18 @@ def row_weights(weights: Any, frame: pd.DataFrame) -> np.ndarray:
     return values
 
 
+def _copied(column: pd.Series) -> Any:
+    return column.to_numpy(copy=True) if isinstance(column.dtype, np.dtype) else column.array.copy()
+
+
 class Dataset:
     """`frame` holds the formula's columns in every row given, and `used` marks those with nothing missing."""
 
     def __init__(self, formula: GroupedFormula, frame: pd.DataFrame, y: np.ndarray, weights: Any) -> None:
         self.formula, self.notes, self.index = formula, list[str](), frame.index
-        self._given = {name: frame[name].array.copy() for name in dict.fromkeys([*formula.covariates, *formula.labels])}
+        self._given = {name: _copied(frame[name]) for name in dict.fromkeys([*formula.covariates, *formula.labels])}
         if formula.repeated:
-            self._given[formula.repeated.visit] = in_visit_order(frame[formula.repeated.visit]).array.copy()
+            self._given[formula.repeated.visit] = _copied(in_visit_order(frame[formula.repeated.visit]))
         weight = None if weights is None else row_weights(weights, frame)
         self.used = self._usable(y, weight)
         take = slice(None) if self.used.all() else np.flatnonzero(self.used)
@@ -65,7 +69,7 @@ class Dataset:
         ]
 
     def _usable(self, y: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
-        scored, gaps = ~np.isnan(y), {name: np.asarray(values.isna()) for name, values in self._given.items()}
+        scored, gaps = ~np.isnan(y), {name: pd.isna(values) for name, values in self._given.items()}
         gaps |= {} if weight is None else {"weights": ~(weight > 0)}
         gaps = {name: gap for name, gap in gaps.items() if (gap & scored).any()}
         used = scored & ~np.any([np.zeros_like(scored), *gaps.values()], axis=0)

@@ -1,5 +1,6 @@
 """Rows in the order given, arranged as the mixed kernels' blocks."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,13 @@ def _rounded(count: int, smallest: int, steps: int) -> int:
     """`count` rounded up to one of `steps` sizes per doubling, so that similar data share compiled code."""
     step = max(smallest, (1 << count.bit_length() - 1) // steps)
     return -(-count // step) * step
+
+
+def _zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """On a 64-byte boundary, where JAX uses an array in place rather than copy it."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def _ranks(owner: np.ndarray) -> np.ndarray:
@@ -140,7 +148,7 @@ def arrange(arrays: Arrays) -> Layout:
         )
 
     def laid(values: np.ndarray) -> np.ndarray:
-        result = np.zeros((*values.shape[:-1], shape[0] * shape[1]), np.int32 if values.dtype == int else values.dtype)
+        result = _zeros((*values.shape[:-1], shape[0] * shape[1]), np.int32 if values.dtype == int else values.dtype)
         result[..., place] = values
         return result.reshape(*values.shape[:-1], *shape)
 

@@ -20,6 +20,7 @@ from jaxmiss.models.mixed.dataset import Dataset
 from jaxmiss.models.mixed.layout import arrange
 from jaxmiss.tables.formula.grouped import parents
 
+TOLERANCE = 1e-10
 FEW = 40  # groups, below which the likelihood can have several maxima
 
 
@@ -36,7 +37,7 @@ class Estimate(NamedTuple):
 def _fit(
     model: Model, rows: Rows, units: Units, reml: Any, start: Any, **options: Any
 ) -> tuple[MixedFit, Array, Array]:
-    fit = fit_lmm(model, rows, reml, start, 1e-12, **options)
+    fit = fit_lmm(model, rows, reml, start, TOLERANCE, **options)
     return fit, *components.estimate(model, units, fit)
 
 

@@ -14,16 +14,16 @@ def encode_response(formula: Formula, frame: pd.DataFrame, linear: bool, event: 
     node, text, names = formula.response, formula.response_text, formula.response.columns
     coder = Coder(frame, names)
     columns = coder(frame, names)
-    seen, labels = (
-        frame[names].notna().all(axis=1).to_numpy(),
-        coder.levels.get(node.value) if node.kind == "column" else None,
-    )
+    seen = ~np.isnan(sum(columns.values()))
+    labels = coder.levels.get(node.value) if node.kind == "column" else None
     if not seen.any():
         raise InputError(f"The response {text!r} has no observed value.")
     if linear and labels is not None:
         raise InputError(
             f"The response {text!r} is not numeric: it holds {listing(labels, 3)}. Use jm.logistic for two labels."
         )
+    if linear and node.kind == "column":
+        return columns[node.value], None
     binder = Binder(coder, columns, frame.dtypes)
     bound = node if labels is not None else binder.bind(node, text, outermost=False)
     y = np.full(len(frame), np.nan)

@@ -66,8 +66,8 @@ class Design:
         }
         blocks = []
         for product in self.products:
-            block = xp.ones((1, n))
-            for part in product:  # the first factor varies fastest, as in formulaic
+            block = parts[product[0]] if product else xp.ones((1, n))
+            for part in product[1:]:  # the first factor varies fastest, as in formulaic
                 block = (parts[part][:, None] * block[None]).reshape(len(parts[part]) * len(block), n)
             blocks.append(block)
         return xp.concatenate(blocks)

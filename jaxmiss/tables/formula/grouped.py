@@ -51,15 +51,26 @@ def grouped_formula(text: Any, frame: pd.DataFrame) -> GroupedFormula:
     return _parsed(text, tuple(frame.columns.tolist()))
 
 
+def _factorize(values: Any) -> tuple[np.ndarray, Any]:
+    """Sorted codes and levels. Whole numbers in a narrow range, as identifiers often are, need no hashing."""
+    if isinstance(values.dtype, np.dtype) and values.dtype.kind == "i":
+        values = np.asarray(values, int)
+        if (span := int(values.max()) - int(values.min())) < 4 * len(values):
+            shifted, present = values - values.min(), np.zeros(span + 1, bool)
+            present[shifted] = True
+            return (np.cumsum(present) - 1)[shifted], np.flatnonzero(present) + values.min()
+    return pd.factorize(values, sort=True)
+
+
 class Grouping:
     """The combinations of the columns `factors` that occur in a frame without gaps in them, in sorted order."""
 
     def __init__(self, frame: pd.DataFrame, factors: Sequence[str]) -> None:
         self.factors, self.name = tuple(factors), ":".join(factors)
-        codes, self._values = zip(*(pd.factorize(frame[name], sort=True) for name in factors), strict=True)
+        codes, self._values = zip(*(_factorize(frame[name]) for name in factors), strict=True)
         self.codes, self._parts = codes[0], [np.arange(len(self._values[0]))]
         for inner, values in zip(codes[1:], self._values[1:], strict=True):
-            self.codes, pairs = pd.factorize(self.codes * len(values) + inner, sort=True)
+            self.codes, pairs = _factorize(self.codes * len(values) + inner)
             self._parts = [*(part[pairs // len(values)] for part in self._parts), pairs % len(values)]
         self.count = len(self._parts[0])
 

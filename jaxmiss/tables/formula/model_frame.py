@@ -38,7 +38,9 @@ class Coder:
     def __init__(self, frame: pd.DataFrame, names: list[str]) -> None:
         self.levels: dict[str, pd.Index] = {}
         for name in names:
-            column, inferred = frame[name], pd.api.types.infer_dtype(frame[name], skipna=True)
+            if (column := frame[name]).dtype.kind in "fiub":
+                continue
+            inferred = pd.api.types.infer_dtype(column, skipna=True)
             if frames.kind(column) != "number" and inferred != "boolean":
                 if inferred not in ("string", "categorical"):
                     raise InputError(f"Column {name!r} holds {inferred} values. Convert it to numbers or categories.")
@@ -46,15 +48,16 @@ class Coder:
 
     def __call__(self, frame: pd.DataFrame, names: list[str]) -> dict[str, np.ndarray]:
         """Floats, with NaN in the gaps."""
-        frames.select(frame.columns, names or None)
+        frames.select(frame.columns.tolist(), names or None)
         numeric: list[Hashable] = [name for name in names if name not in self.levels]
         columns = dict(zip(map(str, numeric), frames.numbers(frame, numeric).T, strict=True))
         for name in names:
             if name in self.levels:
-                codes = self.levels[name].get_indexer(frame[name].astype(object))
-                if len(unseen := frame[name][(codes < 0) & frame[name].notna().to_numpy()]):
-                    raise InputError(f"Column {name!r} has the level {unseen.tolist()[0]!r}, which the fit never saw.")
-                columns[name] = np.where(codes < 0, np.nan, codes)
+                codes, found = pd.factorize(frame[name].array)
+                known, found = {level: j for j, level in enumerate(self.levels[name])}, found.tolist()
+                if unseen := [level for level in found if level not in known]:
+                    raise InputError(f"Column {name!r} has the level {unseen[0]!r}, which the fit never saw.")
+                columns[name] = np.array([*map(known.get, found), np.nan])[codes]
         return columns
 
 
@@ -77,11 +80,12 @@ class Binder:
     def observed(self, node: Node, text: str) -> np.ndarray:
         """The node's values in the rows that have all its columns, which must be finite."""
         seen = np.all([~np.isnan(self.columns[name]) for name in node.columns], axis=0)
+        take = slice(None) if seen.all() else seen
         with np.errstate(all="ignore"):
-            values = evaluate(node, {name: self.columns[name][seen] for name in node.columns}, self.state, np)
+            values = evaluate(node, {name: self.columns[name][take] for name in node.columns}, self.state, np)
         if not seen.any():
             raise InputError(f"No row has all the columns of {text!r}. Leave it out of the formula.")
-        if not (np.abs(values) <= frames.LARGEST).all():
+        if node.kind != "column" and not (np.abs(values) <= frames.LARGEST).all():
             row = np.flatnonzero(seen)[np.argmin((np.abs(np.atleast_2d(values)) <= frames.LARGEST).all(0))]
             where = ", ".join(f"{name} = {self.columns[name][row]:g}" for name in node.columns)
             raise InputError(f"{text!r} is not finite, or is too large, where {where}. Shift or rescale the column.")
@@ -131,7 +135,7 @@ class Binder:
             return Coded(bound, None), (labels, labels)
         inner, (coding, reference) = (node.children[0], node.value) if node.kind == "C" else (node, ("treatment", None))
         bound = inner if self._is_text(inner) else self.bind(inner, text, False)
-        values = np.unique(self.observed(bound, text))
+        values = np.sort(pd.unique(self.observed(bound, text)))
         if len(values) > MAX_COEFFICIENTS:
             raise InputError(
                 f"{text!r} has {len(values):,} levels; the limit is {MAX_COEFFICIENTS}. Is it an identifier?"
