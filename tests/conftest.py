@@ -1,21 +1,31 @@
 import json
 import os
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 HERE = Path(__file__).parent
 # Test processes share compiled code with each other, and leave the user's cache alone.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(HERE.parent / ".pytest_cache" / "jax"))
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(1 << 30))
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the test processes already fill the cores
 os.environ["MPLBACKEND"] = "agg"
+if version("jaxlib").startswith("0.10."):  # its older code generator compiles in half the time
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
+import jax  # noqa: E402
 import pandas as pd  # noqa: E402
 import pytest  # noqa: E402
 
 import jaxmiss  # noqa: E402, F401  (turns on float64)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Most tests spend their time compiling, which is several times quicker without LLVM's optimisations."""
+    jax.config.update("jax_disable_most_optimizations", item.get_closest_marker("optimized") is None)
 
 
 @pytest.fixture(scope="session")

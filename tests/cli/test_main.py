@@ -10,6 +10,8 @@ import jaxmiss as jm
 from jaxmiss.cli.main import app
 from tests.oracles import assert_reproduced
 
+pytestmark = pytest.mark.optimized
+
 STUDY = """
 replicates = 20000
 chunk_size = 256

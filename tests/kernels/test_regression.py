@@ -93,6 +93,7 @@ def test_saem_under_vmap_scatters_around_the_exact_fit_by_its_stated_error():
     assert_allclose(np.sqrt(np.diagonal(runs.cov.mean(0))), error, rtol=0.03)
 
 
+@pytest.mark.optimized
 def test_a_runaway_is_never_ok():
     """With few rows and a strong signal the likelihood often rises for ever."""
     xs, ys = sample(0, 40, np.array([0, 4.0, -2.0]), 0.3, size=(150,))

@@ -6,6 +6,8 @@ import numpy as np
 from jaxmiss import kernels
 from tests import oracles
 
+pytestmark = pytest.mark.optimized
+
 
 def test_littles_test_has_its_size_and_power():
     xs = oracles.normal_data(0, 300, 3, size=(2000,))

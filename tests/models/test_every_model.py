@@ -117,7 +117,7 @@ RESCALED = {
 }
 
 
-@pytest.mark.parametrize("name", REGRESSIONS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.optimized] * (n == "saem")) for n in REGRESSIONS])
 def test_regressions_do_not_depend_on_how_the_data_are_held(name, data):
     data["season"] = np.tile(["a", "b", "c"], 51)
     terms, before, complete = "Ozone + Solar.R + Wind * season", data.copy(), data.dropna()

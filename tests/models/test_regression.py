@@ -80,6 +80,7 @@ def test_predictions_integrate_over_gaps_even_in_columns_that_were_complete(air)
     assert fit.predict(new).index.equals(new.index)
 
 
+@pytest.mark.optimized
 def test_categories_with_gaps_interactions_and_auxiliaries_agree_between_exact_and_saem():
     rng, n = np.random.default_rng(0), 2000
     z, level = rng.normal(size=n), rng.choice(3, n, p=[0.5, 0.3, 0.2])
@@ -118,6 +119,7 @@ def test_saem_rebuilds_products_and_squares_from_each_draw():
         jm.linear("y ~ x1 * x2", data, method="exact")
 
 
+@pytest.mark.optimized
 def test_under_ni_the_joint_model_removes_the_bias_and_the_test_sees_the_dependence():
     rng, data, truth = np.random.default_rng(0), oracles.normal_frame(1, 10_000, 3), np.array([-0.5, 1, -1, 0.5])
     data["y"] = (truth[0] + data.to_numpy() @ truth[1:] + rng.logistic(size=10_000) > 0).astype(int)

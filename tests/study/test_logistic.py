@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose
 import jaxmiss as jm
 from tests import oracles
 
+pytestmark = pytest.mark.optimized
+
 BETA = [-0.5, 0.5, 1.0, -1.0]
 DATA = {
     "model": "logistic",

@@ -9,6 +9,8 @@ from scipy import stats
 import jaxmiss as jm
 from jaxmiss.study.methods import METHODS as ALL
 
+pytestmark = pytest.mark.optimized
+
 METHODS = [name for name, method in ALL.items() if "normal" in method.families]
 REPLICATES = 3000
 
