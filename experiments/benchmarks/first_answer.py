@@ -25,6 +25,8 @@ MODELS = {
     "linear": "jm.linear('Ozone ~ Solar.R + Wind + Temp', data)",
     "logistic": "jm.logistic('I(Temp > 80) ~ Ozone + Solar.R + Wind', data)",
     "logistic by SAEM": "jm.logistic('I(Temp > 80) ~ Ozone * Solar.R', data)",
+    "lmm": "jm.lmm('Ozone ~ Temp + (Wind | Month)', data)",
+    "lmm, MMRM": "jm.lmm('Ozone ~ Temp + us(Month | Day)', data, df='kenward_roger')",
     "maximize": "jm.maximize(lambda p: jm.likelihood.normal(*p, data[['Ozone', 'Wind']].to_numpy()), "
     "(numpy.ones(2), numpy.eye(2)), constraints=(None, 'covariance'))",
 }

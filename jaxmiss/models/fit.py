@@ -74,7 +74,7 @@ class Fit:
     def _series(self, values: Any, name: str) -> pd.Series:
         return pd.Series(values, index=_index(self.terms, "term").copy(), name=name, dtype=float, copy=True)
 
-    def _frame(self, columns: dict[str, Any]) -> pd.DataFrame:
+    def _by_term(self, columns: dict[str, Any]) -> pd.DataFrame:
         table = np.empty((len(self.terms), len(columns)))
         for j, values in enumerate(columns.values()):
             table[:, j] = values
@@ -141,12 +141,12 @@ class Fit:
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Intervals of level 1 - `alpha`: on the log scale for positive parameters, the logit for shares."""
-        return self._frame(self._limits(alpha))
+        return self._by_term(self._limits(alpha))
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
         """One row per term."""
         first = {"estimate": self._estimates, "std_error": self._errors(), "statistic": self._statistics()}
-        return self._frame(first | {"df": self._df, "p_value": self._pvalues()} | self._limits(alpha) | self._columns)
+        return self._by_term(first | {"df": self._df, "p_value": self._pvalues()} | self._limits(alpha) | self._columns)
 
     def bootstrap(self, n: int = 1000, seed: int = 0) -> pd.DataFrame:
         """The estimates refitted to `n` resamples of the rows, one per row. A refit that fails gives NaN."""

@@ -158,8 +158,9 @@ class Hypotheses:
         names = [str(name) for given in (by, list(at)) if given for name in select(self.values, given, "covariate")]
         grid = {}
         for name in dict.fromkeys(names):
-            given = at[name] if np.ndim(at.get(name)) else [at.get(name)]
-            grid[name] = [self.code(name, level) for level in given] if name in at else np.unique(self.values[name])
+            given = np.array(at.get(name, []), object).ravel()
+            codes = list(dict.fromkeys(self.code(name, level) for level in given))
+            grid[name] = codes if name in at else np.unique(self.values[name]).tolist()
             if not 0 < len(grid[name]) <= (MAX_MEANS if name in at or name in self.factors else 30):
                 raise InputError(f"{name!r} has {len(grid[name])} values. Choose a few, as in at={{{name!r}: [0, 1]}}.")
         if (count := math.prod(map(len, grid.values()))) > MAX_MEANS:
@@ -188,7 +189,8 @@ class Hypotheses:
         if weights == "equal" or not varying:
             if (count := math.prod(len(self.factors[name]) for name in varying)) * len(self.columns) > MAX_GRID:
                 raise InputError(f"{listing(varying)} have {count:,} combinations. Use weights='proportional'.")
-            rows, counts = np.array([*itertools.product(*(self.factors[name] for name in varying))]), np.ones(count)
+            rows = np.array([*itertools.product(*(self.factors[name] for name in varying))])
+            counts: np.ndarray = np.ones(count)
         else:
             rows, counts = np.unique(
                 np.column_stack([self.values[name] for name in varying]), axis=0, return_counts=True

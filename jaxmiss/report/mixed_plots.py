@@ -49,11 +49,11 @@ def against_fitted(ax: Any, fitted: pd.Series, values: pd.Series, label: str, ce
 
 def lag_plot(ax: Any, table: pd.DataFrame) -> None:
     band = 1.96 / np.sqrt(table["pairs"].to_numpy(float))
-    ax.bar(table.index, 2 * band, 1.0, -band, color="0.9")
+    ax.bar(table.index, 2 * band, 1.0, table["expected"].to_numpy(float) - band, color="0.9")
     ax.vlines(table.index, 0, table["autocorrelation"].to_numpy(float), color=INK)
     ax.plot(table.index, table["autocorrelation"], "o", color=INK)
     ax.axhline(0, color="0.4", linewidth=0.8)
-    ax.set(xlabel="Lag, in rows within a group (grey: chance)", ylabel="Residual autocorrelation")
+    ax.set(xlabel="Lag, in rows within a group (grey: as the model expects)", ylabel="Residual autocorrelation")
     ax.xaxis.get_major_locator().set_params(integer=True)
 
 

@@ -9,7 +9,10 @@ fev[c("FEV1_BL", "FEV1", "WEIGHT")] <- round(fev[c("FEV1_BL", "FEV1", "WEIGHT")]
 fev$DAY <- c(0, 7, 21, 42)[fev$VISITN] + as.integer(fev$USUBJID) %% 3 * fev$VISITN
 sets <- list(sleepstudy = sleepstudy, dyestuff = Dyestuff, dyestuff2 = Dyestuff2, pastes = Pastes[1:3],
              penicillin = Penicillin, orthodont = orthodont, fev = fev)
-for (name in names(sets)) write.csv(sets[[name]], sprintf("../data/%s.csv", name), row.names = FALSE, quote = FALSE)
+for (name in names(sets)) {
+  folder <- if (name %in% c("sleepstudy", "fev")) "../../configs/data" else "../data"
+  write.csv(sets[[name]], sprintf("%s/%s.csv", folder, name), row.names = FALSE, quote = FALSE)
+}
 instructors <- InstEval[c("s", "d", "dept", "service", "y")]
 write.csv(instructors, xzfile("../data/insteval.csv.xz"), row.names = FALSE, quote = FALSE)
 

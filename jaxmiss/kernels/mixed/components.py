@@ -77,6 +77,6 @@ def pulled(
             rounding=at.rounding,
         )
 
-    found = newton(evaluate, start, partial(runs_away, model), damping=0.0, max_evaluations=200)
+    found = newton(evaluate, start, partial(runs_away, model), damping=0.0, max_evaluations=2000)
     flat = found.step @ found.at.gradient * (1 + found.damping) < 1e-5
     return found.x, components(model, units, found.x)[index], found.at.extra, found.converged | flat

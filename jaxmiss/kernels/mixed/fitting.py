@@ -69,7 +69,7 @@ def _scoring_step(model: Model, theta: Array, at: Derivatives) -> Array:
 
 def _nearest_factor(matrix: Array, floor: Array) -> Array:
     """The Cholesky factor of a matrix whose pivots are raised to `floor`, and whose correlations stay below one."""
-    position = np.arange(len(matrix))
+    position = jnp.arange(len(matrix))
 
     def eliminate(rest: Array, j: Array) -> tuple[Array, Array]:
         bound = jnp.sqrt(jnp.maximum(jnp.diagonal(rest), floor))

@@ -62,13 +62,13 @@ def _eliminate(model: Model, blocks: Blocks, cov: Covariances) -> tuple[Array, A
     ]
     factor = (copies[0] if len(copies) == 1 else jax.scipy.linalg.block_diag(jnp.zeros((0, 0)), *copies))[:, :, None]
     scaled = linalg.product(factor.swapaxes(0, 1), blocks.z)
-    if cov.residual is None:
-        identity = np.eye(model.q)[:, :, None]
+    if blocks.total is not None:
+        identity = jnp.eye(model.q)[:, :, None]
         inverse, logdet = linalg.inverse(linalg.product(scaled, factor) + identity)
         posterior = linalg.materialise(linalg.product(linalg.product(factor, inverse), factor.swapaxes(0, 1)))
         t = identity - linalg.product(posterior, blocks.z)
         return linalg.product(blocks.z, t), t, blocks.total - blocks.gram(posterior), logdet.sum()
-    assert blocks.observed is not None
+    assert cov.residual is not None and blocks.observed is not None
     sets, stacks = cov.residual.shape[2], blocks.observed.shape[1]
     v = jnp.repeat(cov.residual, stacks // sets, 2) if sets > 1 else cov.residual
     k, logdet = linalg.masked_inverse(

@@ -38,13 +38,8 @@ class Comparison:
     notes: tuple[str, ...]
 
     def __repr__(self) -> str:
-        return text.as_text(
-            [self.title],
-            self.table.astype(dict.fromkeys(("llf", "aic", "bic"), object)).assign(
-                **{name: self.table[name].map("{:.2f}".format) for name in ("llf", "aic", "bic")}
-            ),
-            self.notes,
-        )
+        shown = self.table.assign(**{name: self.table[name].map("{:.2f}".format) for name in ("llf", "aic", "bic")})
+        return text.as_text([self.title], shown, self.notes)
 
 
 def _same_fixed(first: Problem, second: Problem) -> bool:
@@ -84,6 +79,13 @@ def _covariance_nested(small: Problem, large: Problem) -> tuple[bool, int]:
     return True, zeros + (own is None and other is not None and other.structure.kind == "sp_exp")
 
 
+def _nested(small: LinearMixedFit, large: LinearMixedFit) -> int | None:
+    """How many variances the first model sets to zero, if it is a special case of the second."""
+    nested, zeros = _covariance_nested(small._problem, large._problem)
+    fewer = small._free_parameters < large._free_parameters
+    return zeros if nested and fewer and _fixed_nested(small._problem, large._problem) else None
+
+
 def _check(fits: tuple[Any, ...]) -> None:
     if len(fits) < 2 or not all(isinstance(fit, LinearMixedFit) for fit in fits):
         raise InputError("Give two or more fits of jm.lmm. For a model without groups, use jm.lmm('y ~ x', data).")
@@ -94,7 +96,7 @@ def _check(fits: tuple[Any, ...]) -> None:
                 f"The fits are to different rows or responses ({first.n:,} and {data.n:,} rows), so their likelihoods "
                 "cannot be compared. Fit both to one table, from which the rows that either drops are removed."
             )
-        if not np.array_equal(*(np.ones(d.n) if d.weight is None else d.weight for d in (first, data))):
+        if not np.all((1 if first.weight is None else first.weight) == (1 if data.weight is None else data.weight)):
             raise InputError("The fits have different weights, so neither is a special case of the other.")
 
 
@@ -113,29 +115,24 @@ def compare(*fits: LinearMixedFit) -> Comparison:
     llf = [fit._problem.llf(estimate) for fit, estimate in zip(ranked, estimates, strict=True)]
     for j, fit in enumerate(ranked):
         size, test = fit._free_parameters, (np.nan, np.nan, np.nan, "")
-        for i, small in reversed(list(enumerate(ranked[:j]))):
-            nested, zeros = _covariance_nested(small._problem, fit._problem)
-            if nested and size > small._free_parameters and _fixed_nested(small._problem, fit._problem):
-                statistic, df = max(0.0, 2 * (llf[j] - llf[i])), size - small._free_parameters
-                tails = [chdtrc(d, statistic) if d else 0.0 for d in (df, df - (zeros > 0))]
-                test = statistic, df, float(np.mean(tails)) if statistic > 1e-8 else 1.0, str(i + 1)
-                if zeros:
-                    bound = ", which errs on the safe side for several variances" * (zeros > 1)
-                    notes.append(
-                        f"The test of {j + 1} against {i + 1} allows for the boundary: it mixes chi-squares on {df - 1} and {df} df{bound}."
-                    )
-                break
-        else:
-            notes += [f"No smaller model is nested in {j + 1}, so only its AIC and BIC compare."] * (j > 0)
+        nested = {i: zeros for i, small in enumerate(ranked[:j]) if (zeros := _nested(small, fit)) is not None}
+        if nested:
+            i = max(nested)
+            statistic, df = max(0.0, 2 * (llf[j] - llf[i])), size - ranked[i]._free_parameters
+            tails = [chdtrc(d, statistic) if d else 0.0 for d in (df, df - (nested[i] > 0))]
+            test = statistic, df, float(np.mean(tails)) if statistic > 1e-8 else 1.0, str(i + 1)
+            mixture = (
+                f"The test of {j + 1} against {i + 1} is at a boundary, and mixes chi-squares on {df - 1} and {df} df."
+            )
+            notes += [mixture + " With several variances that errs on the safe side." * (nested[i] > 1)] * (
+                nested[i] > 0
+            )
+        elif j:
+            notes.append(f"No smaller model is nested in {j + 1}, so only its AIC and BIC compare.")
         rows.append((size, llf[j], 2 * (size - llf[j]), size * np.log(fit.nobs or 1) - 2 * llf[j], *test))
     worst = max(int(estimate.fit.status) for estimate in estimates)
     notes += ["Some fit is not a proper maximum."] * (worst > Status.BOUNDARY)
-    fallen = [
-        f" [as {fit.structure}]"
-        * (fit.structure is not None and f"{fit.structure}(" not in fit.formula.replace(" ", ""))
-        for fit in ranked
-    ]
-    names = [f"{j + 1}: {fit.formula}{suffix}" for j, (fit, suffix) in enumerate(zip(ranked, fallen, strict=True))]
+    names = [f"{j + 1}: {fit._model}" for j, fit in enumerate(ranked)]
     table = pd.DataFrame(rows, names, ["parameters", "llf", "aic", "bic", "statistic", "df", "p_value", "against"])
     return Comparison(f"Models compared by {'REML' if reml else 'ML'}", table, status_label(worst, notes), tuple(notes))
 

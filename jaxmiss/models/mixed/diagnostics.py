@@ -9,7 +9,7 @@ from scipy.special import chdtrc
 
 from jaxmiss.errors import InputError
 from jaxmiss.models.hypothesis import TestResult
-from jaxmiss.models.mixed.equations import Equations, indicators, row_products
+from jaxmiss.models.mixed.equations import Equations, Split, indicators, row_products
 from jaxmiss.tables.formula.grouped import Grouping, parents
 
 ROWS_AT_ONCE = 256
@@ -32,15 +32,14 @@ def _distances(equations: Equations, rows: Any) -> np.ndarray:
 def row_influence(equations: Equations) -> np.ndarray:
     whitener = equations.whitener
     rows, precision = (whitener.T @ equations.w).tocsr(), whitener.power(2).sum(0)
-    left = precision - equations.products(*[equations.split(rows)] * 2)
+    left = precision - equations.leverages(rows)
     pull = np.where(left > SINGULAR * precision, whitener.T @ equations.residuals, np.nan) / np.maximum(left, 1e-300)
     return _distances(equations, rows) * pull[:, None] ** 2
 
 
 def _deleted(equations: Equations, rows: Any, residuals: np.ndarray, same: Any) -> np.ndarray:
     """(I - H)^-1 residuals, for the hat matrix H within the groups that the mask `same` marks."""
-    inner, rest = equations.split(rows)
-    hat = (inner @ equations.block_inverse @ inner.T).toarray() + rest @ (rest @ equations.c).T
+    hat = equations.hat(rows)
     return np.linalg.solve((1 + SINGULAR) * np.eye(len(hat)) - hat * same, residuals)
 
 
@@ -51,8 +50,7 @@ def _large_group(equations: Equations, rows: Any, residuals: np.ndarray) -> np.n
         raise InputError(f"A group has over {MAX_GROUP:,} rows and as many effects, too many for Cook's distance.")
     if len(touched) >= len(residuals):
         return _deleted(equations, rows, residuals, True)
-    inner, rest = equations.split(sparse.eye_array(equations.width, format="csr")[touched])
-    cov, own = (inner @ equations.block_inverse @ inner.T).toarray() + rest @ (rest @ equations.c).T, rows[:, touched]
+    cov, own = equations.hat(sparse.eye_array(equations.width, format="csr")[touched]), rows[:, touched]
     system = (1 + SINGULAR) * np.eye(len(cov)) - cov @ (own.T @ own)
     return residuals + own @ np.linalg.solve(system, cov @ (own.T @ residuals))
 
@@ -74,14 +72,17 @@ def group_influence(equations: Equations, grouping: Grouping) -> np.ndarray:
     return _distances(equations, indicators(codes, pulls) @ equations.w)
 
 
-def autocorrelation(residuals: np.ndarray, codes: np.ndarray, time: np.ndarray, lags: int) -> pd.DataFrame:
-    """Of residuals so many rows apart within a group, in the order of `time`."""
-    order = np.lexsort((time, codes))
-    residuals, codes, table = residuals[order] / np.sqrt(np.mean(residuals**2)), codes[order], {}
+def autocorrelation(equations: Equations, codes: np.ndarray, time: np.ndarray, lags: int) -> pd.DataFrame:
+    """Of residuals so many rows apart within a group, beside what fitting the effects leads one to expect."""
+    order, (inner, rest), table = np.lexsort((time, codes)), equations.split(equations.w), {}
+    residuals = equations.residuals / np.sqrt(np.mean(equations.residuals**2))
     for lag in range(1, min(lags + 1, np.bincount(codes).max())):
-        same = codes[lag:] == codes[:-lag]
-        table[lag] = (residuals[lag:] * residuals[:-lag])[same].mean(), same.sum()
-    return pd.DataFrame(list(table.values()), pd.Index(table, name="lag"), ["autocorrelation", "pairs"])
+        same = codes[order[lag:]] == codes[order[:-lag]]
+        first, second = order[:-lag][same], order[lag:][same]
+        hat = equations.products(Split(inner[first], rest[first]), Split(inner[second], rest[second])).mean()
+        expected = -hat * equations.variance / np.mean(equations.residuals**2)
+        table[lag] = (residuals[first] * residuals[second]).mean(), expected, len(first)
+    return pd.DataFrame(list(table.values()), pd.Index(table, name="lag"), ["autocorrelation", "expected", "pairs"])
 
 
 def hausman(equations: Equations, fit: Any, status: str) -> TestResult:

@@ -132,6 +132,15 @@ class Equations:
         inner = (left.inner @ self.block_inverse).multiply(right.inner).sum(1)
         return inner + row_products(left.rest, self.c if c is None else c, right.rest)
 
+    def leverages(self, rows: Any) -> np.ndarray:
+        parts = self.split(rows)
+        return self.products(parts, parts)
+
+    def hat(self, rows: Any) -> np.ndarray:
+        """``rows (W'W + D)^-1 rows'``, for a few rows."""
+        inner, rest = self.split(rows)
+        return (inner @ self.block_inverse @ inner.T).toarray() + rest @ (rest @ self.c).T
+
     def less_random(self, columns: np.ndarray) -> np.ndarray:
         """Whitened `columns` (n, j) less their own BLUPs, which is V^-1 times them."""
         return columns - self.w @ self.solve(self.w.T @ columns, self.given_fixed)

@@ -61,7 +61,8 @@ def _advice(problem: Problem, estimate: Estimate, method: str) -> list[str]:
         return [f"The data cannot tell the covariance parameters apart. {simpler}"]
     hint = " The default method is quicker." if method != "profiled" else ""
     return [
-        f"No maximum was found in {estimate.fit.evaluations} steps; the covariance may tend to a singular one. {simpler}{hint}"
+        f"No maximum was found in {estimate.fit.evaluations} steps: the covariance may tend to a singular one. "
+        f"{simpler}{hint}"
     ]
 
 

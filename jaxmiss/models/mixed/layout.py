@@ -68,7 +68,7 @@ def _choose_blocks(arrays: Arrays) -> tuple[np.ndarray, dict[int, np.ndarray]]:
     """The grouping whose blocks make the least work, and for each inner term, the blocks of its groups."""
     n, p = len(arrays.y), len(arrays.x)
     candidates = [arrays.schedule.subject] if arrays.schedule else {id(c): c for c in arrays.codes}.values()
-    options = []
+    options: list[tuple[float, int, np.ndarray, dict[int, np.ndarray]]] = []
     for block in candidates or [np.zeros(n, int)]:
         nested = {j: found for j, codes in enumerate(arrays.codes) if (found := parents(codes, block)) is not None}
         copies, count = {j: int(np.bincount(found).max()) for j, found in nested.items()}, int(block.max()) + 1

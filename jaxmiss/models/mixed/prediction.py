@@ -109,7 +109,7 @@ def predict(
         whole = (placed | (new.structure.variances == 1)) & (new.arm >= 0)
         noise = np.where(whole, noise * residual_cov(equations, new.arm, visit, visit), np.nan) - lent.power(2).sum(1)
     mean = offset + basis.shift @ x[problem.keep] + basis.scale * (rows @ equations.effects + borrowed)
-    variance = equations.products(*[equations.split(rows)] * 2) if errors else np.zeros(n)
+    variance = equations.leverages(rows) if errors else np.zeros(n)
     variance, noise = (variance, noise + spread) if population else (variance + spread, noise)
     unit = np.where(known, equations.variance * basis.scale**2, np.nan)
     return np.where(known, mean, np.nan), unit * variance, unit * noise, fixed.T

@@ -76,7 +76,7 @@ class LinearMixedFit(FormulaFit):
         """The variances, each with its root `sd`, and the correlations. Weights divide the residual variance."""
         names, (_, values, errors, _) = self._problem.component_names, self._estimate
         variance = np.array([name.startswith("var") for name in names])
-        edge = np.where(variance, values == 0, np.abs(values) > 1 - 1e-9)
+        edge = np.where(variance, values == 0, np.abs(values) > 1 - 1e-9) | np.isnan(self._errors()).all()
         columns = {
             "estimate": values,
             "std_error": np.where(edge, np.nan, errors),
@@ -275,7 +275,7 @@ class LinearMixedFit(FormulaFit):
         else:
             time = pd.factorize(data.frame.loc[data.used, select(data.frame.columns, order)[0]], sort=True)[0]
         return mixed.diagnostics.autocorrelation(
-            self._equations.residuals, unit.codes, time, check_integer("lags", lags, 1, 10_000)
+            self._equations, unit.codes, time, check_integer("lags", lags, 1, 10_000)
         )
 
     def hausman(self) -> TestResult:
@@ -290,9 +290,15 @@ class LinearMixedFit(FormulaFit):
         counts = {f"{name} groups": count for name, count in self.groups.items()}
         return {"rows": self.nobs} | counts | super()._facts()
 
+    @property
+    def _model(self) -> str:
+        """The formula, and the structure that took the place of its own."""
+        own = self.structure is None or f"{self.structure}(" in self.formula.replace(" ", "")
+        return self.formula if own else f"{self.formula} [as {self.structure}]"
+
     def _heading(self) -> list[str]:
         title, facts = super()._heading()
-        return [f"{title}, with {self._inference.label}", self.formula, facts]
+        return [f"{title}, with {self._inference.label}", self._model, facts]
 
     def _more_tables(self) -> list[pd.DataFrame]:
         table = self.components
