@@ -1,5 +1,6 @@
 from . import kernels as kernels
 from . import likelihood as likelihood
+from .batch.devices import use_device as use_device
 from .errors import FitWarning as FitWarning
 from .errors import InputError as InputError
 from .models.ampute import ampute as ampute

@@ -14,12 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh, PartitionSpec
 
-from jaxmiss.batch.runner import on_cpu, program, run_in_order, worker_count
+from jaxmiss.batch.devices import available_memory, description, is_out_of_memory, on_cpu, worker_count
+from jaxmiss.batch.runner import program, run_in_order
+from jaxmiss.errors import InputError
 from jaxmiss.kernels.numerics.mapping import map_in_batches
 
 CPU_BLOCK_BYTES = 1 << 22
-ACCELERATOR_BLOCK_BYTES = 1 << 30
+ACCELERATOR_BLOCKS = 64  # a block's estimated size is this share of the memory; several are in flight
 
 
 def stream(*identity: Any) -> np.ndarray:
@@ -30,25 +33,62 @@ def stream(*identity: Any) -> np.ndarray:
 
 def block_size(bytes_per_replicate: int) -> int:
     """Replicates per block: a power of two that fits the cache of a CPU or fills an accelerator."""
-    budget, most = (CPU_BLOCK_BYTES, 64) if on_cpu() else (ACCELERATOR_BLOCK_BYTES, 8192)
+    budget, most = (CPU_BLOCK_BYTES, 64) if on_cpu() else (available_memory() // ACCELERATOR_BLOCKS, 8192)
     return min(most, 1 << max(0, (budget // bytes_per_replicate).bit_length() - 1))
+
+
+def no_wider_than(count: int, size: int) -> int:
+    """`size`, less on an accelerator if `count` replicates could not fill a block on each device."""
+    return size if on_cpu() else min(size, 1 << (-(-count // jax.local_device_count()) - 1).bit_length())
+
+
+def halved(size: int) -> int:
+    """The block size to try after running out of memory."""
+    if size == 1:
+        raise InputError(f"One replicate does not fit in the memory of {description()}. Make the data smaller.")
+    return size // 2
 
 
 @dataclass(frozen=True)
 class Blocked:
-    """``kernel(key, item, shared)`` over the replicates start, ..., start + size - 1, `lanes` at a time."""
+    """``kernel(key, item, shared)`` over `span` replicates from `start`: a block on each device, `lanes` at a time."""
 
     kernel: Callable[[Array, Any, Any], Any]
     size: int
     lanes: int
 
-    def __call__(self, raw_key: Array, start: Array, items: Any, shared: Any) -> Any:
+    @property
+    def span(self) -> int:
+        return self.size * jax.local_device_count()
+
+    def _block(self, raw_key: Array, start: Array, items: Any, shared: Any) -> Any:
         key = jax.random.wrap_key_data(raw_key, impl="threefry2x32")
 
         def one(inputs: tuple[Array, Any]) -> Any:
             return self.kernel(jax.random.fold_in(key, inputs[0]), inputs[1], shared)
 
         return map_in_batches(one, (start + jnp.arange(self.size), items), self.lanes)
+
+    def __call__(self, raw_key: Array, start: Array, items: Any, shared: Any) -> Any:
+        if self.span == self.size:
+            return self._block(raw_key, start, items, shared)
+
+        def own(raw_key: Array, start: Array, items: Any, shared: Any) -> Any:
+            return self._block(raw_key, start + self.size * jax.lax.axis_index("blocks"), items, shared)
+
+        # Each device runs its own loops to their own ends, so none waits for another's slowest replicate.
+        mesh, whole, split = Mesh(jax.local_devices(), ("blocks",)), PartitionSpec(), PartitionSpec("blocks")
+        sharded = jax.shard_map(own, mesh=mesh, in_specs=(whole, whole, split, whole), out_specs=split, check_vma=False)
+        return sharded(raw_key, start, items, shared)
+
+    def unsharded(self, raw_key: Array, start: Array, items: Any, shared: Any) -> Any:
+        """The same blocks, one after another on one device."""
+        inputs = (
+            start + np.arange(0, self.span, self.size),
+            jax.tree.map(lambda a: a.reshape(-1, self.size, *a.shape[1:]), items),
+        )
+        results = jax.lax.map(lambda own: self._block(raw_key, own[0], own[1], shared), inputs)
+        return jax.tree.map(lambda a: a.reshape(self.span, *a.shape[2:]), results)
 
 
 def replicate(
@@ -60,13 +100,20 @@ def replicate(
     items: np.ndarray | None = None,
 ) -> Any:
     """Stack the results of `count` replicates of `kernel`: on the same `shared` arrays, and one of `items` each."""
-    size = block_size(bytes_per_replicate)
-    shared = jax.device_put(shared)
+    size, shared = no_wider_than(count, block_size(bytes_per_replicate)), jax.device_put(shared)
 
-    def arguments(start: int) -> tuple[Any, ...]:
-        own = None if items is None else items.take(range(start, start + size), axis=0, mode="clip")
-        return raw_key, np.int64(start), own, shared
+    def blocks(blocked: Blocked) -> list[Any]:
+        def arguments(start: int) -> tuple[Any, ...]:
+            own = None if items is None else items.take(range(start, start + blocked.span), axis=0, mode="clip")
+            return raw_key, np.int64(start), own, shared
 
-    run = program(Blocked(kernel, size, size), *arguments(0))
-    blocks = run_in_order(lambda start: jax.device_get(run(*arguments(start))), range(0, count, size), worker_count())
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks)
+        run, starts = program(blocked, *arguments(0)), range(0, count, blocked.span)
+        return list(run_in_order(lambda start: jax.device_get(run(*arguments(start))), starts, worker_count()))
+
+    while True:
+        try:
+            return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks(Blocked(kernel, size, size)))
+        except jax.errors.JaxRuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        size = halved(size)

@@ -3,7 +3,6 @@
 XLA's CPU backend gives small arrays one core, so the runner keeps one block of replicates in flight per core.
 """
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -14,19 +13,21 @@ from typing import Any, TypeVar
 
 import jax
 
+from jaxmiss.batch.effort import compiler_options
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # A batched LAPACK call waits for helpers from the thread pool it runs on. One such call per core leaves no
-# thread to help, and all wait for ever, so programs that call LAPACK take turns.
+# thread to help, and all wait for ever, so programs that call LAPACK take turns, and use one CPU device.
 _LAPACK_TURN = threading.Lock()
 
 
 class Program:
     """A function compiled for fixed shapes, safe to call from several threads."""
 
-    def __init__(self, function: Callable[..., Any], shapes: tuple[Any, ...]) -> None:
-        self._function, self._shapes = function, shapes
+    def __init__(self, function: Callable[..., Any], shapes: tuple[Any, ...], hasty: bool) -> None:
+        self._function, self._shapes, self._hasty = function, shapes, hasty
         self._lock = threading.Lock()
         self._compiled: Any = None
         self._turn: AbstractContextManager[Any] = nullcontext()
@@ -37,7 +38,9 @@ class Program:
                 lowered = jax.jit(self._function).lower(*self._shapes)
                 if "@lapack_" in lowered.as_text():
                     self._turn = _LAPACK_TURN
-                self._compiled = lowered.compile()
+                    if jax.local_device_count() > 1 and hasattr(self._function, "unsharded"):
+                        lowered = jax.jit(self._function.unsharded).lower(*self._shapes)
+                self._compiled = lowered.compile(compiler_options(self._hasty))
         return self
 
     @property
@@ -48,29 +51,21 @@ class Program:
 
     def __call__(self, *arguments: Any) -> Any:
         self.compile()
+        if self._turn is _LAPACK_TURN and jax.local_device_count() > 1:
+            arguments = jax.device_get(arguments)
         with self._turn:
             return jax.block_until_ready(self._compiled(*arguments))
 
 
 @lru_cache(maxsize=256)
-def _program(function: Callable[..., Any], tree: Any, leaves: tuple[Any, ...]) -> Program:
-    return Program(function, jax.tree.unflatten(tree, leaves))
+def _program(function: Callable[..., Any], tree: Any, leaves: tuple[Any, ...], hasty: bool) -> Program:
+    return Program(function, jax.tree.unflatten(tree, leaves), hasty)
 
 
-def program(function: Callable[..., Any], *arguments: Any) -> Program:
+def program(function: Callable[..., Any], *arguments: Any, hasty: bool = False) -> Program:
     """The `Program` for arrays shaped like `arguments`. Functions that compare equal share one."""
     leaves, tree = jax.tree.flatten(arguments)
-    return _program(function, tree, tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in leaves))
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
-def worker_count() -> int:
-    """One worker per core this process may use; for an accelerator, enough to keep it fed."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return cores if on_cpu() else min(cores, 4)
+    return _program(function, tree, tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in leaves), hasty)
 
 
 def run_in_order(

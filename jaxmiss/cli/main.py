@@ -60,6 +60,8 @@ def run(
     out: Annotated[Path | None, typer.Option(help="Result folder. Default: results/ plus the config's name.")] = None,
     replicates: Annotated[int | None, typer.Option(help="Replicates per scenario, in place of the config's.")] = None,
     report: Annotated[bool, typer.Option(help="Write report.html.")] = True,
+    device: Annotated[str, typer.Option(help="cpu, gpu, or auto for the best at hand.")] = "auto",
+    scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler's address, to run on its cluster.")] = None,
 ) -> None:
     """Run a Monte Carlo study. Repeat the command to resume it, or with more replicates to extend it.
 
@@ -67,9 +69,14 @@ def run(
     """
     folder = out or Path("results") / config.stem
     with _plain_errors("Interrupted. Finished chunks are saved; the same command resumes."):
+        from jaxmiss.batch.devices import use_device
         from jaxmiss.study.run import run_study
 
-        result = run_study(config, folder, replicates=replicates, progress=True, report=report)
+        if scheduler is not None and device != "auto":
+            raise InputError("A cluster's workers each use their own best device, so leave out --device.")
+        where = use_device(device) if scheduler is None else f"the cluster at {scheduler}"
+        result = run_study(config, folder, replicates=replicates, progress=True, report=report, scheduler=scheduler)
+        typer.echo(f"Computed on {where}.", err=True)
         typer.echo(f"\n{result.table()}\n")
         if replicates is not None and result.replicates > replicates:
             typer.echo(f"The folder already held {result.replicates:,} replicates, and all are used.")

@@ -22,6 +22,8 @@ from jaxmiss.study.user_code import Traced, describe, name_of
 from jaxmiss.tables.frames import as_frame, kind, numbers, select
 from jaxmiss.tables.read import read_table
 
+Tables = dict[str, tuple[np.ndarray, list[str], str]]  # by their settings: the values, columns and a hash
+
 
 @dataclass(frozen=True)
 class _Normal:
@@ -80,9 +82,9 @@ def _logistic(values: dict[str, Any]) -> Source:
 class Sources:
     """Builds each scenario's `Source`, reading a table or tracing a function only once per study."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._tables: dict[str, tuple[Array, np.ndarray, list[str], str]] = {}
+    def __init__(self, folder: Path, tables: Tables) -> None:
+        self._folder, self.tables = folder, tables
+        self._on_device: dict[str, Array] = {}
         self._functions: dict[str, Traced] = {}
 
     def build(self, values: dict[str, Any]) -> Source:
@@ -98,7 +100,7 @@ class Sources:
         check_choice("data.model", model, builders)
         return builders[model](values | {"model": model})
 
-    def _load(self, section: schema.TableData) -> tuple[Array, np.ndarray, list[str], str]:
+    def _load(self, section: schema.TableData) -> tuple[np.ndarray, list[str], str]:
         if (section.path is None) == (section.frame is None):
             raise InputError("A table needs data.path (a CSV file) or, from Python, data.frame, and not both.")
         if section.path is None:
@@ -119,14 +121,15 @@ class Sources:
             )
         if constant := [name for name, column in zip(names, table.T, strict=True) if np.ptp(column) == 0]:
             raise InputError(f"Columns {listing(constant)} of the table are constant. Leave them out of data.columns.")
-        return jax.device_put(table), table, columns, hashlib.sha256(table.tobytes()).hexdigest()
+        return table, columns, hashlib.sha256(table.tobytes()).hexdigest()
 
     def _table(self, values: dict[str, Any]) -> Source:
         section = parse(schema.TableData, values, "data.")
         name = repr(section.model_dump(exclude={"n", "frame", "truth"}))
-        if name not in self._tables:
-            self._tables[name] = self._load(section)
-        on_device, table, columns, digest = self._tables[name]
+        if name not in self._on_device:
+            self.tables[name] = self.tables.get(name) or self._load(section)
+            self._on_device[name] = jax.device_put(self.tables[name][0])
+        on_device, (table, columns, digest) = self._on_device[name], self.tables[name]
         n = section.n or len(table)
         # The table is the population, so its covariance has divisor N.
         moments = table.mean(0), np.atleast_2d(np.cov(table.T, bias=True))

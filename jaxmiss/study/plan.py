@@ -7,12 +7,11 @@ from importlib.metadata import version
 from typing import Any
 
 import jax
-import psutil
 
-from jaxmiss.batch.runner import on_cpu
+from jaxmiss.batch.devices import available_memory, on_cpu
 from jaxmiss.errors import InputError, check_choice
 from jaxmiss.study import config, schema
-from jaxmiss.study.data_models import Sources
+from jaxmiss.study.data_models import Sources, Tables
 from jaxmiss.study.estimators import estimators
 from jaxmiss.study.scenario import Scenario
 from jaxmiss.study.schema import parse
@@ -29,19 +28,15 @@ def versions() -> dict[str, str]:
     return packages | {"python": platform.python_version()}
 
 
-def available_memory() -> int:
-    """Bytes free for computing: the machine's, or the accelerator's."""
-    return psutil.virtual_memory().available if on_cpu() else jax.devices()[0].memory_stats()["bytes_limit"]
-
-
 class Plan:
-    """Everything in a config is checked here, before anything compiles."""
+    """Everything in a config is checked here, before anything compiles. `tables` are those another plan has read."""
 
-    def __init__(self, given: config.Config, replicates: int | None = None) -> None:
+    def __init__(self, given: config.Config, replicates: int | None = None, tables: Tables | None = None) -> None:
         self.study, folder = config.load(given, replicates)
         self.analysis = parse(schema.Analysis, self.study.analysis, "analysis.")
         report = parse(schema.Report, self.study.report, "report.")
-        self.estimators, sources = estimators(self.study.methods), Sources(folder)
+        self.estimators, sources = estimators(self.study.methods), Sources(folder, tables or {})
+        self.tables = sources.tables
         self.scenarios = []
         for settings, sections in config.scenarios(self.study):
             source = sources.build(sections["data"])
@@ -54,9 +49,9 @@ class Plan:
         self.featured = report.terms or self.scenarios[0].featured_terms()
 
     def workers(self, most: int, block_bytes: int) -> int:
-        """How many blocks of that size to run at once. Refuses a study of which not even one fits."""
+        """How many blocks of that size to run at once. Refuses a study of which a CPU cannot hold even one."""
         free = available_memory()
-        if block_bytes > 0.9 * free:
+        if block_bytes > 0.9 * free and on_cpu():
             raise InputError(
                 f"This study needs about {block_bytes / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
                 "Lower data.n, the number of columns, or m."

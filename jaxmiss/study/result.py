@@ -11,7 +11,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxmiss.batch.runner import run_in_order, worker_count
+from jaxmiss.batch.devices import worker_count
+from jaxmiss.batch.runner import run_in_order
 from jaxmiss.errors import InputError, check_choice, check_integer
 from jaxmiss.report import study_plots
 from jaxmiss.report.study_view import StudyView
@@ -187,8 +188,8 @@ class StudyResult:
                 if identity[name] != stored[name]:
                     raise InputError(f"The {name} changed since the study ran, so a replay could give other data.")
         chosen = plan.scenarios[index]
-        samples = chosen.samples(replicate // chosen.size * chosen.size)
-        values = np.asarray(samples.complete if complete else samples.observed)[replicate % chosen.size]
+        samples = chosen.samples(replicate // chosen.span * chosen.span)
+        values = np.asarray(samples.complete if complete else samples.observed)[replicate % chosen.span]
         return pd.DataFrame(values, columns=chosen.source.columns, copy=True)
 
     def __repr__(self) -> str:

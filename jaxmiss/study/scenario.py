@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmiss.batch.replicates import Blocked, block_size, stream
-from jaxmiss.batch.runner import Program, on_cpu, program
+from jaxmiss.batch.replicates import Blocked, block_size, halved, no_wider_than, stream
+from jaxmiss.batch.runner import Program, program
 from jaxmiss.errors import InputError, check_choice, listing
 from jaxmiss.kernels.estimands import Coefficients, Estimands
 from jaxmiss.kernels.missing.ampute import ampute
@@ -20,9 +20,17 @@ from jaxmiss.kernels.numerics.status import usable
 from jaxmiss.models import mechanism
 from jaxmiss.study import schema
 from jaxmiss.study.estimators import Estimator, Scores
+from jaxmiss.study.folder import Chunk
 from jaxmiss.study.method import Design, Sample, Targets, plan_gaps
 from jaxmiss.study.source import Source
 from jaxmiss.tables.frames import select
+
+Block = tuple[Scores, np.ndarray]
+
+
+def joined(blocks: list[Block]) -> Block:
+    scores, seconds = zip(*blocks, strict=True)
+    return jax.tree.map(lambda *fields: np.concatenate(fields), *scores), np.mean(seconds, axis=0)
 
 
 @dataclass(frozen=True)
@@ -129,10 +137,9 @@ class Scenario:
             [*(self.names if source.moments or source.beta is not None else []), *source.truth], np.nan
         )
         self.methods = [estimator.bind(self.design, self.names, self.terms, analysis.level) for estimator in estimators]
-        self.size = block_size(24 * source.n * len(columns))
-        if not on_cpu():
-            self.size = min(self.size, 1 << (study.replicates - 1).bit_length())
-        self._generate = Blocked(_Generate(source.generate, monotone, logistic, hidden), self.size, self.size)
+        self.size = no_wider_than(study.replicates, block_size(24 * source.n * len(columns)))
+        self._generate = _Generate(source.generate, monotone, logistic, hidden)
+        self._narrowing = 1
         self._shared = source.parameters, gaps
         self.values = {
             "data": source.values,
@@ -155,8 +162,19 @@ class Scenario:
             )
         return ({} if values is None else dict(zip(self.names, values.tolist(), strict=True))) | source.truth
 
+    @property
+    def span(self) -> int:
+        """The replicates of one call: a block of `size` for each device."""
+        return self.size * jax.local_device_count()
+
+    def shrink(self) -> None:
+        """Halve the widest batch, after running out of memory."""
+        self.size = halved(self.size)
+        self._narrowing *= 2
+        self.__dict__.pop("programs", None)
+
     def _lanes(self, cells: int) -> int:
-        return min(self.size, block_size(8 * cells))
+        return min(self.size, block_size(8 * cells * self._narrowing))
 
     @property
     def bytes_estimate(self) -> int:
@@ -179,8 +197,8 @@ class Scenario:
     def programs(self) -> list[Program]:
         """The generator, then each method. They are compiled apart, so none can change another's rounding."""
         start = np.int64(0)
-        shape: Any = jax.ShapeDtypeStruct((self.size, self.design.n, self.design.p), float)
-        result = [program(self._generate, self._data_stream, start, None, self._shared)]
+        shape: Any = jax.ShapeDtypeStruct((self.span, self.design.n, self.design.p), float)
+        result = [program(Blocked(self._generate, self.size, self.size), self._data_stream, start, None, self._shared)]
         for method, key, truth in zip(self.methods, self._streams, self._truths, strict=True):
             blocked = Blocked(method.scorer, self.size, self._lanes(method.cells))
             result.append(
@@ -195,17 +213,25 @@ class Scenario:
         return result
 
     def samples(self, start: int) -> Sample:
-        """The data of the block that begins at replicate `start`, a multiple of `size`."""
+        """The data of the block that begins at replicate `start`, a multiple of `span`."""
         return self.programs[0](self._data_stream, np.int64(start), None, self._shared)
 
-    def run(self, start: int) -> tuple[Scores, np.ndarray]:
-        """That block's scores (size, terms of all methods), and each method's seconds per replicate."""
+    def run(self, start: int) -> Block:
+        """That block's scores (span, terms of all methods), and each method's seconds per replicate."""
         samples, scores, clock = self.samples(start), [], []
         for run, key, truth in zip(self.programs[1:], self._streams, self._truths, strict=True):
             clock.append(time.perf_counter())
             scores.append(run(key, np.int64(start), samples, truth))
         seconds = np.diff([*clock, time.perf_counter()]) / self.size
         return jax.tree.map(lambda *fields: np.concatenate(fields, axis=1), *scores), seconds
+
+    def starts(self, chunk: Chunk) -> range:
+        return range(chunk.start // self.span * self.span, chunk.stop, self.span)
+
+    def within(self, chunk: Chunk, start: int) -> Block:
+        """`run`, cut to the chunk's replicates."""
+        scores, seconds = self.run(start)
+        return jax.tree.map(lambda field: field[max(0, chunk.start - start) : chunk.stop - start], scores), seconds
 
     @property
     def description(self) -> dict[str, Any]:
