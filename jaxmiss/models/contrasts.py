@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError, check_choice, listing
-from jaxmiss.models.fit import Fit
+from jaxmiss.models.fit import Fit, warn
 from jaxmiss.models.hypotheses import MAX_MEANS, WEIGHTINGS, Hypotheses
 from jaxmiss.models.hypothesis import TestResult, f_tail, holm
 from jaxmiss.report import fit_plots
@@ -106,7 +106,11 @@ class FormulaFit(Fit):
 
     def anova(self) -> pd.DataFrame:
         """Type III F tests. A term is averaged equally over the factors it interacts with, at covariates of zero."""
-        tests = {term: self._test(matrix) for term, matrix in self._hypotheses.type_three().items()}
+        whole = self._hypotheses.type_three()
+        parts = {term: self._hypotheses.estimable_part(matrix) for term, matrix in whole.items()}
+        if cut := [term for term in whole if len(parts[term]) < len(whole[term])]:
+            warn(f"For an empty cell or an aliased column, only the estimable part of {listing(cut)} is tested.")
+        tests = {term: self._test(matrix) for term, matrix in parts.items()}
         columns = ["statistic", "df", "df_denominator", "p_value"]
         return pd.DataFrame(list(tests.values()), pd.Index(tests, name="term"), columns)
 

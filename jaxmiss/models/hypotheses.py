@@ -62,11 +62,15 @@ class Hypotheses:
 
     def estimable(self, matrix: np.ndarray) -> np.ndarray:
         """Which rows have a value that does not depend on which of the aliased columns were dropped."""
-        if self.keep.all():
-            return np.ones(len(matrix), bool)
+        excess, size = self._excess(matrix)
+        return (np.abs(excess) <= 1e-7 * size).all(1)
+
+    def _excess(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row along the directions that the data leave free, and the size against which that is rounded."""
         kept, dropped = matrix[:, self.keep], matrix[:, ~self.keep]
-        size = np.abs(kept) @ np.abs(self._aliases) + np.abs(dropped)
-        return (np.abs(kept @ self._aliases - dropped) <= 1e-7 * size).all(1)
+        if self.keep.all():
+            return dropped, dropped
+        return kept @ self._aliases - dropped, np.abs(kept) @ np.abs(self._aliases) + np.abs(dropped)
 
     def parse(self, contrast: Any) -> pd.DataFrame:
         """A coefficient's name, {name: weight} or an array of weights; a list, dict or frame of several."""
@@ -115,17 +119,28 @@ class Hypotheses:
 
         These are the term's own coefficients once every contrast is centred, so the coding does not matter.
         """
-        state = list(self.state)
+        state, values, n = list(self.state), self.values, self.n
         for factor in self.design.factors:
             if factor.levels is not None:
                 known = state[factor.levels][0]
                 state[factor.levels] = known, np.eye(len(known))[:, 1:] - 1 / len(known)
-        centred = self._matrix(self.values, self.n, state)
+        if not self.keep.all():  # covariates drawn independently leave no cell empty
+            rng, n = np.random.default_rng(0), 30 * len(self.keep)
+            values = {name: rng.choice(np.unique(column), n) for name, column in values.items()}
+        centred = self._matrix(values, n, state)
         keep = independent(centred)
         rows = np.zeros((len(keep), len(keep)))
-        rows[keep] = self._express(self._matrix(self.values, self.n), centred[keep])
+        rows[keep] = self._express(self._matrix(values, n), centred[keep])
         terms = np.array([column.term for column in self.columns])
         return {term: rows[keep & (terms == term)] for term in dict.fromkeys(terms.tolist()) if term != "Intercept"}
+
+    def estimable_part(self, matrix: np.ndarray) -> np.ndarray:
+        """A basis of those combinations of the rows that are `estimable`."""
+        if self.estimable(matrix).all():
+            return matrix
+        excess, size = self._excess(matrix)
+        vectors, values, _ = np.linalg.svd(excess / np.maximum(size.max(0), 1e-300))
+        return vectors[:, np.count_nonzero(values > 1e-7) :].T @ matrix
 
     @cached_property
     def factors(self) -> dict[str, np.ndarray]:
@@ -155,7 +170,12 @@ class Hypotheses:
         if not (at is None or isinstance(at, Mapping)):
             raise InputError(f"at must be a dict such as {{'time': [0, 12]}}, not {at!r}.")
         at = at or {}
-        names = [str(name) for given in (by, list(at)) if given for name in select(self.values, given, "covariate")]
+        names = [
+            str(name)
+            for given in (by, list(at))
+            if given is not None and np.asarray(given).size
+            for name in select(self.values, given, "covariate")
+        ]
         grid = {}
         for name in dict.fromkeys(names):
             given = np.array(at.get(name, []), object).ravel()

@@ -46,6 +46,7 @@ class Trial(Targets):
     family: ClassVar[str] = "longitudinal"
     times: tuple[float, ...]
     effects: tuple[str, ...]  # the data's random effects
+    inert: tuple[str, ...]  # those of base, b0 and b1 that play no part in the response
 
     @property
     def responses(self) -> slice:
@@ -89,6 +90,8 @@ class Trial(Targets):
         drivers = missing.drivers
         if missing.mechanism == "mar" and set(drivers or ()) & {"b0", "b1"}:
             raise InputError("b0 and b1 are never observed, so gaps that they drive are 'mnar'.")
+        if constant := set(drivers or ()) & set(self.inert) - {"base"}:
+            raise InputError(f"{listing(sorted(constant))} does not vary, so it can drive no gaps. Set data.random_sd.")
         plan = mechanism.plan(
             list(columns), missing.mechanism, missing.rate, amputed, drivers, missing.strength, monotone
         )
@@ -153,6 +156,7 @@ def longitudinal(values: dict[str, Any]) -> Source:
         hidden=(FIRST + count, FIRST + count + 1),
         times=tuple(map(float, section.times)),
         effects=names,
+        inert=tuple(name for name, size in (("base", section.base), ("b0", first), ("b1", second)) if not size),
     )
     true = (trial.contrasts * parameters[0]).sum((1, 2))
     true[np.abs(true) < 1e-13 * np.abs(trial.contrasts * parameters[0]).sum((1, 2))] = 0

@@ -54,6 +54,7 @@ class LongFormula:
             [term for term, kept in zip(trial.terms, moves, strict=False) if kept],
         )
         own = [term.names for term in problem.data.terms] == [trial.effects] and repeated is None
+        own &= "base" in trial.inert or "base" in formula.fixed.covariates  # or it adds to the intercepts' variance
         self.components = [j for j, name in enumerate(problem.component_names) if own and name in trial.terms]
         self.terms += [problem.component_names[j] for j in self.components]
 

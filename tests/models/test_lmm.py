@@ -79,6 +79,9 @@ def test_visits_are_ordered_and_lags_count_declared_levels(data):
     assert_allclose(fit(data["visit"] * 7, "sp_exp").residual_cov(), cov, rtol=1e-4)
     weeks = fit(data["visit"].map({0: "Week 2", 1: "Week 10", 3: "Week 12"}))
     assert list(weeks.residual_cov()) == ["Week 2", "Week 10", "Week 12"]
+    assert "successive visits: 'Week 2', 'Week 10', 'Week 12'" in weeks.notes[-1]
+    dates = (pd.Timestamp("2020-01-01") + pd.to_timedelta(data["visit"] * 7, "D")).astype(str)
+    assert_allclose(fit(dates, "sp_exp").residual_cov(), cov, rtol=1e-4)
     assert weeks.llf == pytest.approx(fit(data["visit"].clip(0, 2)).llf)
     with pytest.raises(jm.InputError, match="unevenly spaced.*Categorical.*sp_exp"):
         fit(data["visit"])
@@ -136,6 +139,7 @@ def test_a_structure_that_fails_is_named_and_falls_back(data):
         ("exp(t | id)", {}, "Did you mean 'sp_exp'"),
         ("ar1(visit | id) + cs(visit | id)", {}, "only one residual"),
         ("sp_exp(season | id:visit)", {}, "two visits"),
+        ("us(visit | id)", {"fallback": 5}, "Unknown fallback structure"),
         ("(1 | id)", {"fallback": ["cs"]}, "formula has none"),
         ("(1 | id)", {"weights": "x"}, "is negative"),
         ("(1 | id)", {"weights": [1, 2]}, "one number for each row"),
@@ -147,6 +151,30 @@ def test_a_structure_that_fails_is_named_and_falls_back(data):
 def test_bad_input_is_refused_with_its_cause(data, terms, options, message):
     with pytest.raises(jm.InputError, match=message):
         jm.lmm(f"y ~ t + {terms}", data, **options)
+
+
+def test_labels_and_visits_that_would_mislead_are_refused(data):
+    for change, message in [
+        ({"id": data["id"].replace(3, np.inf)}, "'id' is infinite"),
+        ({"id": data["id"].astype(object).mask(data.index % 2 == 0, data["id"].astype(str))}, "one type"),
+        ({"y": data["y"] * (data["visit"] > 0)}, "the same for everyone at 0"),
+    ]:
+        with pytest.raises(jm.InputError, match=message):
+            jm.lmm(REPEATED, data.assign(**change))
+    for new, message in [(data.drop(columns="id"), "population=True"), (data.astype({"id": str}), "another type")]:
+        with pytest.raises(jm.InputError, match=message):
+            jm.lmm(SLOPES, data).predict(new)
+
+
+def test_with_an_empty_cell_type_three_tests_ignore_the_labels(data):
+    data, tables = data[(data["season"] != "a") | (data["arm"] != 0)], []
+    for labels in ({}, {"a": "z"}):
+        with pytest.warns(jm.FitWarning, match="only the estimable part"):
+            fit = jm.lmm("y ~ C(arm)*C(season) + x + (t | id)", data.replace({"season": labels}))
+            tables.append(fit.anova())
+    assert_allclose(*tables, rtol=1e-5)
+    assert tables[0]["df"].tolist() == [0, 1, 1, 1]
+    assert tables[0].loc["C(season)", "statistic"] == pytest.approx(fit.ls_differences("season").tvalues.iloc[0] ** 2)
 
 
 def test_comparison(data):

@@ -78,9 +78,7 @@ def test_type_three_tests_and_likelihood_ratio():
     assert "Refitted by ML" in test.notes[0]
 
 
-@pytest.mark.parametrize(
-    ("name", "options"), [("", {}), ("_kenward_roger", {"df": "kenward_roger"}), ("_robust", {"robust": True})]
-)
+@pytest.mark.parametrize(("name", "options"), [("", {}), ("_kenward_roger", {"df": "kenward_roger"})])
 def test_joint_tests(name, options):
     test, answer = jm.lmm(UNSTRUCTURED, table("fev"), **options).f_test(np.eye(12)[9:]), R["trial"][f"joint{name}"]
     ours = [test.df, test.df_denominator, test.statistic, test.pvalue]

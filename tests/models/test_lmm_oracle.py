@@ -185,3 +185,26 @@ def test_optax_reaches_the_reml_optimum():
     found = jm.maximize(loglik, (np.eye(2), 1.0), constraints=("covariance", "positive"), optimizer=optax.adam(0.05))
     assert found.llf == pytest.approx(fit.llf, abs=1e-8)
     assert_allclose(found.optimum[0], fit.random_cov(), rtol=1e-4)
+
+
+def test_robust_joint_tests_follow_pustejovsky_and_tipton():
+    fit, oracle, at = fitted("slopes")
+    root, contrasts = np.linalg.cholesky(oracle.v(at)), np.eye(4)[1:]
+    x, y = np.linalg.solve(root, oracle.x), np.linalg.solve(root, oracle.y)
+    lever = contrasts @ np.linalg.pinv(x)
+    rest, parts = np.eye(len(x)) - x @ np.linalg.pinv(x), []
+    for site in range(6):
+        own = (oracle.data["site"] == site).to_numpy()
+        values, vectors = np.linalg.eigh(rest[np.ix_(own, own)])
+        parts.append(lever[:, own] @ (vectors / np.sqrt(values)) @ vectors.T @ rest[own])
+    p, scores = np.array(parts), np.array(parts) @ y
+    p = np.linalg.solve(np.linalg.cholesky(np.einsum("isn,itn->st", p, p)), p)
+    g = np.einsum("isn,jtn->stij", p, p)
+    eta = 12 / (np.einsum("stij,tsij", g, g) + np.einsum("ssij,ttij", g, g))
+    statistic = lever @ y @ np.linalg.solve(scores.T @ scores, lever @ y) * (eta - 2) / (3 * eta)
+    robust = jm.lmm(fit.formula, DATA, weights="w", robust="site")
+    test = robust.f_test(contrasts)
+    assert (test.statistic, test.df_denominator) == pytest.approx((statistic, eta - 2), rel=1e-6)
+    with pytest.warns(jm.FitWarning, match="3 clusters are too few"):
+        few = jm.lmm(fit.formula, DATA.assign(site=DATA["site"] // 2), weights="w", robust="site").f_test(contrasts)
+    assert np.isnan(few.pvalue)

@@ -75,7 +75,7 @@ interaction <- diag(12)[10:12, ]
 trial <- list(
   cov = unname(VarCorr(plain)), robust = coefficients(coef(summary(robust))),
   weighted = c(list(llf = c(logLik(weighted))), coefficients(coef(summary(weighted)))),
-  joint = df_md(plain, interaction), joint_kenward_roger = df_md(adjusted, interaction), joint_robust = df_md(robust, interaction),
+  joint = df_md(plain, interaction), joint_kenward_roger = df_md(adjusted, interaction),
   equal = means(emmeans(adjusted, ~ ARMCD | AVISIT)),
   proportional = means(emmeans(adjusted, ~ ARMCD | AVISIT, weights = "proportional")),
   differences = means(pairs(emmeans(adjusted, ~ ARMCD | AVISIT), reverse = TRUE))

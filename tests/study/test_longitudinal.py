@@ -71,6 +71,14 @@ def test_a_replayed_replicate_gives_the_same_answers_on_a_frame(study):
         ({"data": DATA | {"times": [0, 2, 1, 3]}}, "must rise"),
         ({"data": DATA | {"n": 31}}, "multiple of 2"),
         ({"missing": {"rate": 0.2, "drivers": ["b1"]}}, "never observed"),
+        (
+            {
+                "data": DATA | {"random_sd": 1},
+                "missing": {"rate": 0.2, "mechanism": "mnar", "drivers": ["b1"]},
+                "grid": {},
+            },
+            "does not vary",
+        ),
         ({"missing": {"rate": 0.2, "columns": ["y2"]}}, "up to the last"),
         ({"methods": [{"name": "lmm", "formula": "y ~ t + (1 | arm)"}]}, "only grouping"),
         ({"methods": ["em"]}, "does not apply to a longitudinal study"),

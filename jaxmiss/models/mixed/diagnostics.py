@@ -103,8 +103,8 @@ def hausman(equations: Equations, fit: Any, status: str) -> TestResult:
     used = variances > 1e-7
     if not used.any():
         raise InputError(
-            "The within-group and the fitted estimates are the same here, as in a balanced design, so Hausman's test "
-            "has nothing to compare. It needs a covariate that varies both within and between groups."
+            "Hausman's test has nothing to compare here. It needs a covariate without a random slope of its own, that "
+            "varies both within and between groups."
         )
     statistic, df = float((score[used] ** 2 / variances[used]).sum() / equations.variance), int(used.sum())
     note = "A small p-value suggests that the random effects are correlated with the covariates."

@@ -10,6 +10,7 @@ import pandas as pd
 from jaxmiss.errors import InputError, check_choice, check_integer, listing
 from jaxmiss.kernels.mixed.fitting import METHODS, runs_away
 from jaxmiss.kernels.mixed.inference import DEGREES_OF_FREEDOM
+from jaxmiss.kernels.mixed.structures import BY_VISIT
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.fit import MAX_ITERATIONS, status_label
 from jaxmiss.models.mixed import simulation
@@ -23,16 +24,24 @@ from jaxmiss.tables.formula.lifting import STRUCTURES
 from jaxmiss.tables.frames import Columns, select
 
 
-def _unpaired_visits(problem: Problem) -> list[tuple[Any, Any]]:
-    """The pairs of visits that an unstructured covariance needs, and no subject of some arm has."""
+def _unseen(problem: Problem) -> str:
+    """A sentence on a visit, or a pair of them, that the residual structure needs and no subject of an arm has."""
     visits = problem.data.visits
-    if visits is None or visits.term.kind != "us":
-        return []
+    if visits is None or visits.term.kind not in BY_VISIT:
+        return ""
     _, subject, visit, arm = visits.schedule
     seen = np.zeros((arm.max() + 1, visits.subjects.count, visits.visits.count))
     seen[arm, subject, visit] = 1
     levels = visits.visits.levels.tolist()
-    return [(levels[a], levels[b]) for a, b in np.argwhere(np.triu((seen.mT @ seen).min(0) == 0))]
+    for label, pairs in zip(visits.arm_labels, seen.mT @ seen == 0, strict=True):
+        who = f"No subject{f' of {label}' if label else ''} has"
+        if pairs.diagonal().any():
+            return f"{who} the visits {listing(levels[j] for j in np.flatnonzero(pairs.diagonal()))}."
+        if pairs.any() and visits.term.kind == "us":
+            return (
+                f"{who} both the visits {listing(((levels[a], levels[b]) for a, b in np.argwhere(np.triu(pairs))), 5)}."
+            )
+    return ""
 
 
 def _advice(problem: Problem, estimate: Estimate, method: str) -> list[str]:
@@ -51,18 +60,16 @@ def _advice(problem: Problem, estimate: Estimate, method: str) -> list[str]:
         return [f"The estimate of {where}. The fit is valid, and a simpler covariance would fit as well."]
     if status <= Status.UNRELIABLE:
         return []
-    if pairs := _unpaired_visits(problem):
-        return [
-            f"No subject of an arm has both the visits {listing(pairs, 5)}, so their covariance is unknown. {simpler}"
-        ]
+    if unseen := _unseen(problem):
+        return [f"{unseen} {simpler}"]
     if bool(runs_away(problem.layout.model, estimate.fit.theta)) or estimate.fit.variance < 1e-8:
         return ["The residual variance runs to zero: the effects fit the response all but exactly. " + simpler]
     if status == Status.NOT_IDENTIFIED:
         return [f"The data cannot tell the covariance parameters apart. {simpler}"]
     hint = " The default method is quicker." if method != "profiled" else ""
     return [
-        f"No maximum was found in {estimate.fit.evaluations} steps: the covariance may tend to a singular one. "
-        f"{simpler}{hint}"
+        f"No maximum was found in {estimate.fit.evaluations} steps. Either max_iterations is too low, or the "
+        f"covariance tends to a singular one. {simpler}{hint}"
     ]
 
 
@@ -79,7 +86,7 @@ def _clusters(robust: Any, data: Dataset, frame: pd.DataFrame) -> Grouping:
 def _candidates(formula: GroupedFormula, fallback: Sequence[str] | str) -> list[GroupedFormula]:
     """The formula, and then with each residual structure of the fallback."""
     kinds, candidates = (
-        [] if fallback is None or not len(fallback) else select(STRUCTURES, fallback, "fallback structure"),
+        [] if fallback is None or not np.size(fallback) else select(STRUCTURES, fallback, "fallback structure"),
         [formula],
     )
     for kind in kinds:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.mixed.inference import kenward_roger, satterthwaite
 from jaxmiss.models.contrasts import wald
+from jaxmiss.models.fit import warn
 from jaxmiss.models.mixed.problem import Problem
 from jaxmiss.tables.formula.grouped import parents
 
@@ -81,11 +82,27 @@ class ClusterRobust(Satterthwaite):
         scores = (self._inflate @ (total @ (x * equations.residuals[:, None]))[..., None])[..., 0] @ self._root.T
         self.cov = scores.T @ scores
 
+    def _wishart_df(self, contrasts: np.ndarray) -> float:
+        """Those of the Wishart matrix with the mean and total variance of the contrasts' estimated covariance."""
+        a = self._inflate @ (contrasts @ self._root).T
+        b = self._shares @ a
+        values, vectors = np.linalg.eigh((a.mT @ b - b.mT @ b).sum(0))
+        if not values[0] > 1e-12 * values[-1] > 0:
+            return np.nan
+        a, b = (v @ (vectors / np.sqrt(values)) for v in (a, b))
+        own, shared, across = a.mT @ b, b.mT @ b, np.tensordot(b, b, (0, 0))
+        traces = np.einsum("gss->g", own), np.einsum("gss->g", shared)
+        total = (own * (own - 2 * shared)).sum() + traces[0] @ (traces[0] - 2 * traces[1])
+        return len(values) * (len(values) + 1) / (total + (across * (across + across.swapaxes(1, 3))).sum())
+
     def df(self, contrasts: np.ndarray) -> np.ndarray:
-        result = []
-        for contrast in contrasts @ self._root:
-            a = self._inflate @ contrast
-            b = (self._shares @ a[..., None])[..., 0]
-            own, shared = (a * b).sum(1), (b * b).sum(1)
-            result.append((own - shared).sum() ** 2 / ((own * (own - 2 * shared)).sum() + ((b.T @ b) ** 2).sum()))
-        return np.array(result)
+        return np.array([self._wishart_df(contrast[None]) for contrast in contrasts])
+
+    def joint(self, contrasts: np.ndarray, estimate: np.ndarray) -> tuple[float, float]:
+        """Hotelling's T-squared approximation of Pustejovsky and Tipton (2018), which they call HTZ."""
+        q, freedom = len(contrasts), self._wishart_df(contrasts)
+        if len(self._shares) <= q or not freedom - q + 1 > 0:
+            warn(f"{len(self._shares)} clusters are too few for a robust test of {q} contrasts at once, so it is NaN.")
+            return np.nan, np.nan
+        statistic = wald(estimate, contrasts @ self.cov @ contrasts.T)
+        return statistic * (freedom - q + 1) / (freedom * q), freedom - q + 1

@@ -84,6 +84,8 @@ def predict(
     """
     problem, n = equations.problem, len(frame)
     data, basis = problem.data, problem.basis
+    for grouping in () if population else data.groupings.values():
+        grouping.require(frame)
     values = data.coder(frame, data.formula.covariates)
     known = ~np.isnan([np.zeros(n), *values.values()]).any(0)
     x, z, offset = data.encode({name: np.where(known, v, data.values[name][0]) for name, v in values.items()}, n)

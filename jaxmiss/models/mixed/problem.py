@@ -48,15 +48,16 @@ def same_groups(first: np.ndarray, second: np.ndarray) -> bool:
 class Problem:
     def __init__(self, data: Dataset) -> None:
         self.data = data
+        if data.visits:
+            data.visits.check_response(data.y)
         self.arrays, self.keep, self.basis = condition(data)
         self._refuse_the_unidentifiable()
         self.layout = arrange(self.arrays)
         effects = tuple(self.basis.random[j] for j in self.layout.order)
         self.units = Units(effects, np.float64(self.basis.scale**2 * self.basis.weight))
         aliased = [column.name for column, kept in zip(data.columns, self.keep, strict=True) if not kept]
-        self.notes = data.notes + [f"Aliased with earlier terms, and not estimated: {listing(aliased)}."] * bool(
-            aliased
-        )
+        self.notes = data.notes + (data.visits.notes if data.visits else [])
+        self.notes += [f"Aliased with earlier terms, and not estimated: {listing(aliased)}."] * bool(aliased)
 
     def _refuse_the_unidentifiable(self) -> None:
         data, x = self.data, self.arrays.x

@@ -1,6 +1,7 @@
 """The subjects, visits and arms of a residual structure."""
 
 import re
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,17 +36,25 @@ def in_visit_order(column: pd.Series) -> pd.Series:
     matches = [_NUMBERED.fullmatch(str(label)) for label in labels]
     if not all(matches) or len({(match[1], match[3]) for match in matches if match}) > 1:
         return column
-    order = np.argsort([float(match[2]) for match in matches if match])
-    return column.astype(object).astype(pd.CategoricalDtype([labels[j] for j in order], ordered=True))
+    numbers = np.array([float(match[2]) for match in matches if match])
+    # Bare numerals that are unevenly spaced are as ambiguous as numbers.
+    ordered = len(labels) < 3 or np.ptp(np.diff(np.sort(numbers))) == 0 or any(m and m[1] + m[3] for m in matches)
+    return column.astype(object).astype(pd.CategoricalDtype([labels[j] for j in np.argsort(numbers)], bool(ordered)))
 
 
 def _times(column: pd.Series, origin: Any) -> np.ndarray:
-    """Numbers as they are, and dates or durations in days."""
-    if column.dtype.kind in "Mm":
+    """Since `origin`: numbers as they are, and dates or durations in days."""
+    try:
+        if isinstance(origin, Real):
+            return frames.numbers(column.to_frame(), [column.name])[:, 0] - float(origin)
+        if column.dtype.kind != "m":
+            column, origin = (pd.to_datetime(value, format="ISO8601") for value in (column, origin))
         return ((column - origin) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
-    if frames.kind(column) != "number":
-        raise InputError(f"sp_exp needs times as numbers or dates, but {column.name!r} holds {column.iloc[0]!r}.")
-    return frames.numbers(column.to_frame(), [column.name])[:, 0] - float(origin)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{column.name!r} must hold times of one kind: numbers, or dates such as 2020-01-31. It holds "
+            f"{column.iloc[:1].tolist()[0]!r}. Convert it, for example with pd.to_datetime."
+        ) from None
 
 
 def _positions(column: pd.Series, levels: pd.Index, kind: str) -> np.ndarray:
@@ -97,6 +106,9 @@ class Visits:
                 )
         places = tuple((positions - positions[0]).tolist()) if term.kind != "sp_exp" else ()
         structure = Residual(term.kind, places, self.arms.count if self.arms else 1)
+        self.notes = []
+        if structure.family in ("ar1", "toep", "ad") and isinstance(column.dtype, pd.CategoricalDtype):
+            self.notes.append(f"{term.kind} takes these as successive visits: {listing(column.cat.categories)}.")
         visit = times / self.unit if term.kind == "sp_exp" else self.visits.codes
         self.schedule = Schedule(structure, subject, visit, self.arms.codes if self.arms else np.zeros_like(subject))
 
@@ -111,12 +123,26 @@ class Visits:
                 f"{self.term.kind}({self.term.visit} | site:{self.subjects.name}); otherwise remove the extra rows."
             )
 
+    def check_response(self, y: np.ndarray) -> None:
+        """Name a visit at which every subject has one value, as a change from baseline has at the baseline."""
+        codes = self.visits.codes
+        some = np.zeros(self.visits.count)
+        some[codes] = y
+        constant = (np.bincount(codes, y != some[codes]) == 0) & (np.bincount(codes) >= max(3, self.subjects.count / 2))
+        if constant.any():
+            message = f"The response is the same for everyone at {listing(self.visits.levels[constant])}. Leave it out."
+            if self.term.kind in BY_VISIT:
+                raise InputError(message)
+            self.notes.append(message)
+
     def find(self, frame: pd.DataFrame) -> Schedule:
         """The codes of another frame's rows: -1 for what is new or absent, and NaN for an absent time."""
-        visit = self.visits.find(frame)
-        if self.term.kind == "sp_exp":
-            given = self.term.visit in frame
-            visit = _times(frame[self.term.visit], self.visits.levels[0]) / self.unit if given else visit * np.nan
+        if self.term.kind != "sp_exp":
+            visit = self.visits.find(frame)
+        elif self.term.visit in frame:
+            visit = _times(frame[self.term.visit], self.visits.levels[0]) / self.unit
+        else:
+            visit = np.full(len(frame), np.nan)
         arm = self.arms.find(frame) if self.arms else np.zeros(len(frame), int)
         return Schedule(self.schedule.structure, self.subjects.find(frame), visit, arm)
 

@@ -68,6 +68,11 @@ class Grouping:
     def __init__(self, frame: pd.DataFrame, factors: Sequence[str]) -> None:
         self.factors, self.name = tuple(factors), ":".join(factors)
         codes, self._values = zip(*(_factorize(frame[name]) for name in factors), strict=True)
+        for name, values in zip(factors, self._values, strict=True):
+            if values.dtype.kind == "f" and np.isinf(np.asarray(values, float)).any():
+                raise InputError(f"Column {name!r} is infinite in some row. Use NaN for a missing value.")
+            if values.dtype == object and len(set(map(str, values))) < len(values):
+                raise InputError(f"Column {name!r} holds the same label as a number and as text. Give it one type.")
         self.codes, self._parts = codes[0], [np.arange(len(self._values[0]))]
         for inner, values in zip(codes[1:], self._values[1:], strict=True):
             self.codes, pairs = _factorize(self.codes * len(values) + inner)
@@ -81,11 +86,22 @@ class Grouping:
             return pd.Index(values[0].tolist(), name=self.name)
         return pd.MultiIndex.from_arrays(values, names=self.factors)
 
+    def require(self, frame: pd.DataFrame) -> None:
+        """Refuse a frame in which no row could be placed."""
+        if absent := [name for name in self.factors if name not in frame.columns]:
+            raise InputError(f"The data lack {listing(absent)}. Add it, or predict with population=True.")
+
     def find(self, frame: pd.DataFrame) -> np.ndarray:
         """The code of each row of another frame: -1 for a new group, a gap or an absent column."""
         if not set(self.factors) <= set(frame.columns):
             return np.full(len(frame), -1)
         values = frame[list(self.factors)].astype(object)
+        for name, known in zip(self.factors, self._values, strict=True):
+            known, given = set(known.tolist()), values[name].dropna().unique().tolist()
+            if alike := {str(v).removesuffix(".0") for v in given if v not in known} & {
+                str(v).removesuffix(".0") for v in known
+            }:
+                raise InputError(f"{name!r} holds {min(alike)} as another type than in the fit: text against a number.")
         return self.levels.get_indexer(pd.MultiIndex.from_frame(values) if values.shape[1] > 1 else values.iloc[:, 0])
 
 

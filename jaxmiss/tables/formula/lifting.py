@@ -113,7 +113,8 @@ def lift(formula: str) -> Lifted:
     fixed, random, repeated, offsets = "", list[Random](), list[Repeated](), []
     for sign, term in _split(sides[1][1], "+", "-"):
         call = re.fullmatch(r"(\w*)\s*\((.*)\)", term, re.DOTALL)
-        whole = call is not None and all(token.depth >= 0 for token in _tokens(call[2]))
+        outermost = [token for token in _tokens(term) if not token.depth]
+        whole = call is not None and len(outermost) == (1 if call[1] else 2)
         parts = _split(call[2], "|", "||") if call and whole else []
         if call and whole and (call[1] == "offset" or len(parts) > 1):
             if sign == "-" or len(parts) > 2 or not all(part for _, part in parts):
