@@ -25,6 +25,9 @@ def _repeated(n, visits):
     return {"methods": ["mmrm"], "data": data, "missing": {"mechanism": "mar", "rate": 0.2}}
 
 
+B6 = _repeated(200, 6)
+
+
 def _long(wide):
     responses = wide.filter(regex=r"^y\d")
     subject, visit = np.divmod(np.arange(responses.size), responses.shape[1])
@@ -94,11 +97,10 @@ def b5(folder, peers):
 
 
 def b6(folder, peers):
-    config = _repeated(200, 6)
-    frames = _frames(config, 30)
+    frames = _frames(B6, 30)
     fit = jm.lmm(REPEATED, frames[-1])
     peer = (lambda: _r(folder, "satterthwaite", fit, frames, CORES)) if peers else dict
-    return _replicates(folder, "B6 MMRM", config, fit, 2000, 50, peer)
+    return _replicates(folder, "B6 MMRM", B6, fit, 2000, 50, peer)
 
 
 def _one_fit(row, target, formula, frames, **options):
@@ -112,7 +114,18 @@ def _one_fit(row, target, formula, frames, **options):
 
 
 def s4(folder, peers):
-    frames = [frame[["id", "t", "arm", "y"]] for frame in _frames(B5, 6, n=100_000)]
+    def table(rng):
+        subject, t = np.divmod(np.arange(1_000_000), 10)
+        arm, (first, second) = (
+            subject % 2,
+            rng.multivariate_normal([0, 0], [[1, 0.09], [0.09, 0.09]], 100_000)[subject].T,
+        )
+        y = 1 + first + (0.2 + 0.1 * arm + second) * t + rng.normal(size=len(t))
+        return pd.DataFrame(
+            {"id": subject, "t": 1.0 * t, "arm": 1.0 * arm, "y": np.where(rng.random(len(t)) < 0.2, np.nan, y)}
+        )
+
+    frames = [table(np.random.default_rng(seed)) for seed in range(10)]
     result, fit = _one_fit("S4 REML, 100,000 groups", 2, SLOPES, frames)
     if peers:
         result["peer"], answer = median_time(_mixedlm, frames[1:])
