@@ -2,7 +2,7 @@
 
     python experiments/device_check.py [--no-timing]
 
-Each group of checks runs once on the GPU and once on the CPU, in processes side by side. Methods that draw random numbers
+Each check runs once on the GPU and once on the CPU, in processes side by side. Methods that draw random numbers
 may part ways after a rounding difference, so they are held to Monte Carlo error; all others to 1e-4 standard errors.
 """
 
