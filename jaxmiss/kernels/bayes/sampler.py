@@ -1,0 +1,303 @@
+"""The Gibbs sampler: one sweep through the blocks that the model has, in a ``lax.scan``, with chains under vmap.
+
+1. The missing covariates and their model (`gaps`).
+2. The weights, s and the tail parameter (`errors`). A row without a response has weight zero.
+3. The horseshoe's scales, and sigma (`coefficients`).
+4. For each latent effect in turn (`groups`, `processes`): the coefficients with that effect integrated out, then the
+   effect. Without any, just the coefficients.
+
+The first sweeps of the warm-up use a Cauchy fit's weights, which carry a chain from the median to a robust fit.
+"""
+
+import copy
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxmiss.kernels.bayes import coefficients, diagnostics, errors, gaps, groups, processes
+from jaxmiss.kernels.bayes.noise import Noise, with_noise
+from jaxmiss.kernels.bayes.problem import Conditions, Data, Model, Priors, Standard, standardise
+from jaxmiss.kernels.numerics import linalg
+
+ROBUST_SWEEPS = 60
+OVER_RELAXATION = {"eh": -0.8, "cauchy": -0.7, "t": -0.3, "normal": 0.0}
+
+
+class Problem(NamedTuple):
+    """Everything that the sweeps read and never change."""
+
+    data: Standard
+    priors: Priors
+    groups: tuple[groups.Layout, ...]
+    sites: tuple[tuple[Array, Array], ...]  # each process's index and geometry
+    gaps: gaps.Layout | None
+
+
+class State(NamedTuple):
+    beta: Array
+    variance: Array
+    fitted: Array  # (n,)
+    errors: errors.Errors
+    shrinkage: coefficients.Shrinkage
+    groups: tuple[groups.Effects, ...]
+    processes: tuple[processes.Process, ...]
+    gaps: gaps.Gaps | None
+
+
+class Parameters(NamedTuple):
+    """What is kept from every sweep, in the data's units."""
+
+    beta: Array  # (k,)
+    sigma: Array
+    share: Array  # s
+    tail: Array  # gamma, or the degrees of freedom
+    shrinkage: Array  # the horseshoe's tau
+    covariances: tuple[Array, ...]  # (q, q) per grouping
+    processes: tuple[Array, ...]  # per process, its standard deviation and, in space, its range
+
+
+class Latent(NamedTuple):
+    """What is too large to keep from every sweep, in the data's units."""
+
+    outlying: Array  # (n,)
+    fitted: Array  # (n,)
+    groups: tuple[Array, ...]  # (q, groups) per grouping
+    processes: tuple[Array, ...]  # (sites,) per process
+
+
+class Chain(NamedTuple):
+    key: Array  # its raw data
+    state: State
+    totals: Latent  # over the sweeps that count
+
+
+class Posterior(NamedTuple):
+    draws: Parameters  # each with leading axes (chains, draws)
+    means: Latent
+    r_hat: Array  # (k + 1,): of the coefficients and sigma
+    ess: Array
+    status: Array
+
+
+def _regressors(model: Model, problem: Problem, x: Array | None, codes: Array | None) -> tuple[Array, list[Any]]:
+    """The standardised model matrix and the groups' layouts, rebuilt from completed covariates if there are gaps."""
+    if model.covariates is None or problem.gaps is None or x is None or codes is None:
+        return problem.data.x, list(problem.groups)
+    raw, layouts = gaps.matrix(model.covariates, problem.gaps, x, codes), []
+    for grouping, layout in zip(model.groups, problem.groups, strict=True):
+        z = layout.z
+        for j, source in enumerate(grouping.sources):
+            if source >= 0:
+                z = z.at[j].set(raw[source] * layout.transform[j, j] + (j > 0) * layout.transform[0, j])
+        layouts.append(layout._replace(z=z))
+    return linalg.transform(problem.data.transform.T, raw), layouts
+
+
+def _effects(problem: Problem, layouts: list[Any], state: State) -> list[Array]:
+    """What each grouping, then each process, adds to the rows."""
+    return [*map(groups.contribution, layouts, state.groups)] + [
+        process.values[index] for (index, _), process in zip(problem.sites, state.processes, strict=True)
+    ]
+
+
+def _draw_gaps(noise: Noise, model: Model, problem: Problem, sampler: gaps.Given, state: State) -> State:
+    def misfit(x: Array, codes: Array) -> Array:
+        matrix, layouts = _regressors(model, problem, x, codes)
+        return problem.data.y - sum(_effects(problem, layouts, state), state.beta @ matrix)
+
+    assert state.gaps is not None
+    sampler = copy.copy(sampler)
+    sampler.misfit, sampler.precision = misfit, problem.data.seen * state.errors.weight / state.variance
+    return state._replace(gaps=gaps.update(noise, sampler, state.gaps, model.linear_in_gaps))
+
+
+def _draw_scales(noise: Noise, model: Model, problem: Problem, state: State, square: Array) -> tuple[State, Any]:
+    """sigma^2 given the weighted sum of squares, and its prior given everything but the response."""
+    shape, rate = coefficients.variance_prior(noise, problem.priors, state.variance)
+    if model.prior == "horseshoe":
+        which = coefficients.shrunk(model, problem.data.free)
+        scales = coefficients.update_shrinkage(noise, state.shrinkage, state.beta, state.variance, which)
+        shape, rate = shape + which.sum() / 2, rate + which @ (state.beta**2 / scales.local) / (2 * scales.overall)
+        state = state._replace(shrinkage=scales)
+    variance = (rate + square / 2) / noise.gamma((shape + problem.data.seen.sum() / 2)[None])[0]
+    return state._replace(variance=variance), (shape, rate)
+
+
+def _sweep(
+    noise: Noise, model: Model, problem: Problem, sampler: gaps.Given | None, state: State, at: Array, warmup: Array
+) -> State:
+    data, priors = problem.data, problem.priors
+    if sampler is not None:
+        state = _draw_gaps(noise, model, problem, sampler, state)
+    matrix, layouts = (
+        linalg.materialise(_regressors(model, problem, *state.gaps[:2]))
+        if state.gaps
+        else (_regressors(model, problem, None, None))
+    )
+    effects = _effects(problem, layouts, state)
+    residual = data.seen * (data.y - (state.fitted if sampler is None else sum(effects, state.beta @ matrix)))
+    e = residual * lax.rsqrt(state.variance)
+    rows = errors.update(noise, model, priors, state.errors, e, data.seen)
+    robust = at < jnp.minimum(ROBUST_SWEEPS, warmup // 2)
+    if model.errors != "normal":
+        rows = rows._replace(
+            weight=jnp.where(robust, 2 / (1 + e * e), rows.weight),
+            share=jnp.where(robust, state.errors.share, rows.share),
+        )
+    weight = linalg.materialise(data.seen * rows.weight)
+    state, variance_prior = _draw_scales(noise, model, problem, state._replace(errors=rows), weight @ residual**2)
+
+    def move(state: State, gram: Array, relax: bool) -> tuple[State, Array]:
+        """New coefficients, and the combination of the columns that is now the residual."""
+        prior = coefficients.prior_precision(model, priors, state.shrinkage, state.variance, data.free)
+        correlation = jnp.where(robust, 0.0, relax * OVER_RELAXATION[model.errors])
+        change = coefficients.step(noise.normal(len(prior)), gram, prior, state.beta, correlation)
+        return state._replace(beta=state.beta + change), jnp.append(-change, 1.0)
+
+    if not effects:
+        columns = jnp.vstack([matrix, residual])
+        state = move(state, (columns * weight) @ columns.T / state.variance, True)[0]
+    grouped, smooth = list(state.groups), list(state.processes)
+    for j, own in enumerate(effects):
+        columns = jnp.vstack([matrix, residual + data.seen * own])
+        given = Conditions(columns, weight, state.variance, variance_prior, data.seen.sum())
+        if j < len(grouped):
+            gram, draw_groups = groups.collapse(noise, model.groups[j], layouts[j], grouped[j], given)
+            state, combination = move(state, gram, j == 0)
+            grouped[j] = draw_groups(combination)
+            effects[j] = groups.contribution(layouts[j], grouped[j])
+        else:
+            i, gain = j - len(grouped), (at < warmup) * jnp.minimum(1.0, 6 / jnp.sqrt(at + 1.0))
+            gram, variance, draw = processes.collapse(
+                noise, model.processes[i], *problem.sites[i], smooth[i], given, gain
+            )
+            state, combination = move(state._replace(variance=variance), gram, j == 0)
+            smooth[i] = draw(combination)
+            effects[j] = smooth[i].values[problem.sites[i][0]]
+            if model.prior == "horseshoe":  # sigma's prior depends on the coefficients, which have moved
+                state, variance_prior = _draw_scales(
+                    noise, model, problem, state, weight @ (combination @ columns - effects[j]) ** 2
+                )
+        residual = data.seen * (combination @ columns - effects[j])
+    for pair in model.nested:
+        grouped = groups.exchange(noise, pair, problem.groups, grouped)
+    return state._replace(fitted=sum(effects, state.beta @ matrix), groups=tuple(grouped), processes=tuple(smooth))
+
+
+def parameters(problem: Problem, state: State) -> Parameters:
+    scale = problem.data.scale
+    return Parameters(
+        scale * problem.data.transform @ state.beta,
+        scale * jnp.sqrt(state.variance),
+        state.errors.share,
+        state.errors.tail,
+        jnp.sqrt(state.shrinkage.overall),
+        tuple(
+            scale**2 * g.transform @ b.cov @ g.transform.T for g, b in zip(problem.groups, state.groups, strict=True)
+        ),
+        tuple(jnp.exp(process.logs).at[0].multiply(scale) for process in state.processes),
+    )
+
+
+def latent(problem: Problem, state: State) -> Latent:
+    scale = problem.data.scale
+    return Latent(
+        state.errors.outlying,
+        scale * state.fitted,
+        tuple(
+            linalg.transform(scale * g.transform, b.values) for g, b in zip(problem.groups, state.groups, strict=True)
+        ),
+        tuple(scale * process.values for process in state.processes),
+    )
+
+
+@partial(jax.jit, static_argnames="model")
+def prepare(keys: Array, model: Model, data: Data, priors: Priors) -> tuple[Problem, Chain]:
+    """The problem, and the start of a chain for each of the raw `keys` (chains, 2). The chains start at different s."""
+    standard = standardise(model, data, priors)
+    problem = Problem(
+        standard,
+        jax.tree.map(lambda a: jnp.asarray(a, float), priors),
+        tuple(groups.lay_out(g, rows, standard.seen) for g, rows in zip(model.groups, data.groups, strict=True)),
+        tuple((s.index, processes.geometry(kind, s)) for kind, s in zip(model.processes, data.sites, strict=True)),
+        gaps.lay_out(model.covariates, data.covariates, data.state) if model.covariates and data.covariates else None,
+    )
+
+    def start(key: Array, share: Array) -> Chain:
+        spread, count = standard.spread, standard.seen.sum()
+        state = State(
+            standard.start,
+            spread**2,
+            standard.start @ standard.x,
+            errors.start(model, priors, len(standard.y), share),
+            coefficients.Shrinkage(jnp.ones_like(standard.start), jnp.ones(())),
+            tuple(groups.start(grouping, spread) for grouping in model.groups),
+            tuple(processes.start(kind, s, spread, count) for kind, s in zip(model.processes, data.sites, strict=True)),
+            problem.gaps and gaps.start(problem.gaps),
+        )
+        return Chain(key, state, jax.tree.map(jnp.zeros_like, latent(problem, state)))
+
+    return problem, jax.vmap(start)(keys, np.linspace(0.6, 0.0, len(keys) + 2)[1:-1])
+
+
+class Snapshot(NamedTuple):
+    """One sweep's whole draw, for predictions."""
+
+    parameters: Parameters
+    groups: tuple[Array, ...]
+    processes: tuple[Array, ...]
+    covariates: Any  # the parameters of their model, if they have gaps
+
+
+@partial(jax.jit, static_argnames=("model", "rounds", "stride"))
+def advance(
+    model: Model, problem: Problem, chains: Chain, first: ArrayLike, counted: Any, rounds: int, stride: int
+) -> tuple[Chain, Parameters, Snapshot]:
+    """Run `rounds` times `stride` sweeps, numbered from `first`, with a snapshot after each round.
+
+    The sweeps in the range ``counted = (from, to)`` add to the chains' totals, and those before it are the warm-up.
+    """
+    sampler = gaps.Given(model.covariates, *problem.gaps[:2]) if model.covariates and problem.gaps else None
+
+    def sweep(chain: Chain, at: Array) -> tuple[Chain, Parameters]:
+        key, state = with_noise(
+            lambda noise: _sweep(noise, model, problem, sampler, chain.state, at, counted[0]), chain.key
+        )
+        counts = (at >= counted[0]) & (at < counted[1])
+        totals = jax.tree.map(lambda a, b: a + jnp.where(counts, b, 0.0), chain.totals, latent(problem, state))
+        return Chain(key, state, totals), parameters(problem, state)
+
+    def round_(chain: Chain, numbers: Array) -> tuple[Chain, tuple[Parameters, Snapshot]]:
+        chain, draws = lax.scan(sweep, chain, numbers)
+        last, effects = jax.tree.map(lambda a: a[-1], draws), latent(problem, chain.state)
+        return chain, (draws, Snapshot(last, *effects[2:], chain.state.gaps and chain.state.gaps.theta))
+
+    numbers = first + jnp.arange(rounds * stride).reshape(rounds, stride)
+    chains, (draws, snapshots) = jax.vmap(lambda chain: lax.scan(round_, chain, numbers))(chains)
+    return chains, jax.tree.map(lambda a: lax.collapse(a, 1, 3), draws), snapshots
+
+
+@partial(jax.jit, static_argnames=("model", "chains", "warmup", "draws"))
+def gibbs(
+    key: Array,
+    model: Model,
+    data: Data,
+    priors: Priors = Priors(),  # noqa: B008  (immutable)
+    *,
+    chains: int = 1,
+    warmup: int = 500,
+    draws: int = 1000,
+) -> Posterior:
+    """Sample the posterior. The status is that of `diagnostics.status` for the coefficients and log sigma."""
+    problem, start = prepare(jax.random.key_data(jax.random.split(key, chains)), model, data, priors)
+    end, kept, _ = advance(model, problem, start, 0, (warmup, warmup + draws), 1, warmup + draws)
+    kept = jax.tree.map(lambda a: a[:, warmup:], kept)
+    watched = jnp.concatenate([jnp.moveaxis(kept.beta, -1, 0), jnp.log(kept.sigma)[None]])
+    r_hat, ess = diagnostics.mixing(watched, jnp)
+    status = diagnostics.status(r_hat, ess, chains, jnp.append(problem.data.free, True))
+    return Posterior(kept, jax.tree.map(lambda a: a.mean(0) / draws, end.totals), r_hat, ess, status)
