@@ -42,18 +42,27 @@ def update_shrinkage(noise: Noise, state: Shrinkage, beta: Array, variance: Arra
     return Shrinkage(local, jnp.maximum(rate / noise.gamma((which.sum()[None] + 1) / 2)[0], 1e-60))
 
 
+def normal_precision(model: Model, priors: Priors, free: Array) -> Array:
+    """(k,), of a flat or normal prior. A coefficient that is not estimated has a zero column, and gets precision 1."""
+    return (model.prior == "normal") * shrunk(model, free) / priors.coefficients**2 + ~free
+
+
 def prior_precision(model: Model, priors: Priors, state: Shrinkage, variance: Array, free: Array) -> Array:
-    """(k,). A coefficient that is not estimated has a zero column, and any positive precision will do."""
-    if model.prior == "flat":
-        return 1.0 * ~free
-    spread = priors.coefficients**2 if model.prior == "normal" else variance * state.local * state.overall
-    return shrunk(model, free) / spread + ~free
+    if model.prior != "horseshoe":
+        return normal_precision(model, priors, free)
+    return shrunk(model, free) / (variance * state.local * state.overall) + ~free
 
 
-def variance_prior(noise: Noise, priors: Priors, variance: Array) -> tuple[Array, Array]:
-    """The shape and rate of sigma^2's inverse gamma prior in this sweep."""
+def variance_prior(priors: Priors, variance: Array, exponential: Array | float) -> tuple[Array, Array]:
+    """The shape and rate of sigma^2's inverse gamma prior, with c made from a standard `exponential`."""
     (shape, rate), default = priors.sigma, jnp.isnan(priors.sigma[0])
-    return jnp.where(default, 0.5, shape), jnp.where(default, _mixing(noise, variance) + VARIANCE_FLOOR, rate)
+    mixing = exponential / (1 + 1 / variance) + VARIANCE_FLOOR
+    return jnp.where(default, 0.5, shape), jnp.where(default, mixing, rate)
+
+
+def cross_products(x: Array, weight: Array, residual: Array) -> Array:
+    """(k, k + 1): X'WX, then X'Wr."""
+    return jnp.column_stack([(x * weight) @ x.T, x @ (weight * residual)])
 
 
 def solve_with_noise(precision: Array, target: Array, normals: Array) -> tuple[Array, Array]:
@@ -85,8 +94,8 @@ def solve_with_noise(precision: Array, target: Array, normals: Array) -> tuple[A
     return solved[:, k], solved[:, k + 1]
 
 
-def step(normals: Array, gram: Array, prior: Array, beta: Array, correlation: float) -> Array:
-    """The change in `beta`, from the weighted cross-products (k + 1, k + 1) of the model matrix and the residual.
+def step(normals: Array, gram: Array, prior: Array, beta: Array, correlation: Array | float) -> Array:
+    """The change in `beta`, from the weighted cross-products of the model matrix with itself and the residual.
 
     The new value has the given `correlation` with the old about the conditional mean. A negative one is Adler's
     over-relaxation, which cancels the autocorrelation that the weights cause. Working with changes lets the small
@@ -95,4 +104,4 @@ def step(normals: Array, gram: Array, prior: Array, beta: Array, correlation: fl
     k = len(beta)
     precision = gram[:k, :k] + jnp.diag(prior + 1e-14 * jnp.trace(gram[:k, :k]))
     mean, noise = solve_with_noise(precision, gram[:k, k] - prior * beta, normals)
-    return (1 - correlation) * mean + (1 - correlation**2) ** 0.5 * noise
+    return (1 - correlation) * mean + jnp.sqrt(1 - correlation**2) * noise

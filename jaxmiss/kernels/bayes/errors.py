@@ -90,9 +90,15 @@ def _student(noise: Noise, model: Model, state: Errors, square: Array, seen: Arr
     return state._replace(weight=2 * draws / (df + square), tail=df)
 
 
-def update(noise: Noise, model: Model, priors: Priors, state: Errors, e: Array, seen: Array) -> Errors:
+def update(noise: Noise, model: Model, priors: Priors, state: Errors, e: Array, seen: Array, robust: Array) -> Errors:
+    """While `robust`, heavy-tailed errors take a Cauchy fit's weights, and s stays as it is."""
     size = jnp.minimum(jnp.abs(e), LARGEST)
     if model.errors == "eh":
-        return _eh(noise, model, priors, state, size, seen)
-    state = state._replace(outlying=1.0 * (size > OUTLYING))
-    return state if model.errors == "normal" else _student(noise, model, state, size * size, seen)
+        new = _eh(noise, model, priors, state, size, seen)
+    else:
+        new = state._replace(outlying=1.0 * (size > OUTLYING))
+        if model.errors == "normal":
+            return new
+        new = _student(noise, model, new, size * size, seen)
+    weight = linalg.materialise(jnp.where(robust, 2 / (1 + size * size), new.weight))
+    return new._replace(weight=weight, share=jnp.where(robust, state.share, new.share))

@@ -8,19 +8,20 @@ conjugate. Each multinomial model takes a Metropolis step whose proposal is a pa
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxmiss.kernels.bayes.noise import Noise, typed
 from jaxmiss.kernels.em import rows as layouts
-from jaxmiss.kernels.numerics import linalg
+from jaxmiss.kernels.numerics import linalg, random
 from jaxmiss.kernels.regression import categorical
 from jaxmiss.kernels.regression import model as joint
-from jaxmiss.kernels.regression.draws import Normal, Sampler
+from jaxmiss.kernels.regression.draws import Normal, Sampler, exponential
 from jaxmiss.kernels.regression.model import Basis, Data, Model, Parameters
 from jaxmiss.kernels.regression.saem import _metropolis
 
@@ -132,3 +133,26 @@ def update(noise: Noise, sampler: Given, state: Gaps, linear: bool) -> Gaps:
         for j, value in enumerate(theta.categories)
     )
     return Gaps(current.x, current.codes, theta._replace(categories=categories))
+
+
+@partial(jax.jit, static_argnames="model")
+def impute(key: Array, model: Model, data: Data, basis: Basis, thetas: Parameters) -> Array:
+    """Model matrices (draws, k, n) for new rows, their gaps drawn without a response, one for each of `thetas`."""
+    layout = Layout(joint.standard_rows(data, basis), basis, thetas)
+    sampler = Sampler(model, layout.rows, basis)
+
+    def one(inputs: tuple[Array, Parameters]) -> Array:
+        key, theta = inputs
+        normal = Normal.of(theta)
+
+        def propose(state: tuple[Data, Array], normals: Array) -> tuple[tuple[Data, Array], None]:
+            new = sampler.draw(theta, normal, state[0], normals[2:], 0.0)
+            accepted = -exponential(normals) < new[1] - state[1]
+            return jax.tree.map(lambda a, b: jnp.where(accepted, a, b), new, state), None
+
+        # Drawn categories must be weighted by how well they explain the observed covariates.
+        normals = random.normal(key, (20 if model.levels else 1, 2 + sampler.normals_needed, sampler.n))
+        rows = lax.scan(propose, (joint.filled(layout.rows), jnp.full(sampler.n, -jnp.inf)), normals)[0][0]
+        return matrix(model, layout, rows.x, rows.codes)
+
+    return lax.map(one, (jax.random.split(typed(key), len(thetas.cov)), thetas))

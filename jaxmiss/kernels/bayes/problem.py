@@ -6,7 +6,7 @@ The error distribution is that of the weights w. Inside the sampler y is divided
 of the model matrix are standardised, so that no prior and no starting value depends on units.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -79,11 +79,15 @@ class Data(NamedTuple):
 class Priors(NamedTuple):
     scale: ArrayLike = np.nan  # the unit of every prior; NaN for the response's robust scale
     sigma: tuple[ArrayLike, ArrayLike] = (np.nan, np.nan)  # inverse gamma of (sigma / scale)^2; NaN for half-Cauchy
+    least_sigma: ArrayLike = 0.0  # in the data's units
     share: tuple[ArrayLike, ArrayLike] = (1.0, 1.0)  # beta distribution of s
     fixed_share: ArrayLike = np.nan
     tail: ArrayLike = 1.0  # gamma or the degrees of freedom, where not estimated
     gamma: tuple[ArrayLike, ArrayLike] = (100.0, 100.0)  # shape and rate, where estimated
     coefficients: ArrayLike = 2.5  # the normal prior's standard deviation, per standard deviation of a column
+
+
+DEFAULT_PRIORS = Priors()
 
 
 class Standard(NamedTuple):
@@ -96,6 +100,9 @@ class Standard(NamedTuple):
     transform: Array
     start: Array  # coefficients that predict the median everywhere
     spread: Array  # the robust scale of y in these units
+    count: Array  # of observed responses
+    least_variance: Array
+    identified: Array
 
     @property
     def free(self) -> Array:
@@ -109,7 +116,7 @@ class Conditions(NamedTuple):
     weight: Array  # (n,), zero where y is missing
     variance: Array
     variance_prior: tuple[Array, Array]  # inverse gamma, given everything but the response
-    count: Array  # of observed responses
+    data: Standard
 
 
 def robust_scale(y: Array) -> tuple[Array, Array]:
@@ -142,4 +149,28 @@ def standardise(model: Model, data: Data, priors: Priors) -> Standard:
     x = transform.T @ data.x
     constant = x @ share if model.prior == "flat" else jnp.eye(k)[0] * model.intercept
     y = jnp.where(seen > 0, data.y / scale, 0.0)
-    return Standard(y, seen, x, scale, transform, constant * median / scale, spread / scale)
+    identified = spread > 0
+    if model.prior == "flat":  # a column that is a combination of others cannot be given mean square 1
+        wanted = jnp.ones(k, bool) if data.keep is None else data.keep
+        identified &= (~wanted | ((x * x) @ share > 0.9)).all() & (seen.sum() > wanted.sum())
+    start, least = constant * median / scale, (priors.least_sigma / scale) ** 2
+    return Standard(y, seen, x, scale, transform, start, spread / scale, seen.sum(), least, identified)
+
+
+def bayes_problem(
+    x: Array, y: Array, group: Array | None = None, groups: int = 0, incomplete: tuple[int, ...] = (), **options: Any
+) -> tuple[Model, Data]:
+    """The regression of `y` (n,), which may hold NaN, on a constant and the columns of `x` (n, p).
+
+    The columns `incomplete` may hold NaN too. `group` (n,) numbers each row's group, of which there are `groups`, for a
+    random intercept. `options` are `Model`'s ``errors``, ``estimate_tail`` and ``prior``.
+    """
+    x, y = jnp.asarray(x, float), jnp.asarray(y, float)
+    matrix = jnp.vstack([jnp.ones(len(y)), jnp.where(jnp.isnan(x), jnp.nanmean(x, 0), x).T if incomplete else x.T])
+    model, data = Model(**options), Data(y, matrix)
+    if group is not None:
+        model, data = replace(model, groups=(Grouping(groups),)), data._replace(groups=(Groups(group, matrix[:1]),))
+    if incomplete:
+        covariates, rows = joint.main_effects(x, y, incomplete, linear=True)
+        model, data = replace(model, covariates=covariates, linear_in_gaps=True), data._replace(covariates=rows)
+    return model, data

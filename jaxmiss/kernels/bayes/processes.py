@@ -48,6 +48,11 @@ def distances(a: Any, b: Any) -> Any:
     return sum((u[:, None] - v) ** 2 for u, v in zip(a, b, strict=True)) ** 0.5
 
 
+def correlation(kind: str, distance: Any, xp: Any) -> Any:
+    """At `distance` ranges. The floor keeps the factorisation clear of subnormal numbers, which are slow."""
+    return xp.maximum(CORRELATIONS[kind](distance, xp), 1e-20)
+
+
 def geometry(kind: str, sites: Sites) -> Array:
     return sites.position if kind == "level" else distances(sites.position, sites.position)
 
@@ -60,7 +65,7 @@ def start(kind: str, sites: Sites, spread: Array, count: Array) -> Process:
 
 def _factor_space(kind: str, distance: Array, logs: Array, root: Array, scaled: Array) -> _Factor:
     identity = jnp.eye(len(root))
-    cov = jnp.exp(2 * logs[0]) * (CORRELATIONS[kind](distance * jnp.exp(-logs[1]), jnp) + NUGGET * identity)
+    cov = jnp.exp(2 * logs[0]) * (correlation(kind, distance * jnp.exp(-logs[1]), jnp) + NUGGET * identity)
     factor = lax.linalg.cholesky(identity + root[:, None] * cov * root, symmetrize_input=False)
     whitened = solve_triangular(factor, scaled.T, lower=True).T
     return _Factor(whitened, 2 * jnp.log(jnp.diagonal(factor)).sum(), (cov, factor, root))
@@ -123,14 +128,14 @@ def collapse(
         else:
             found = _factor_space(kind, shape, logs[1:], precise, precise * means)
         square = within[-1, -1] * jnp.exp(-2 * logs[0]) + found.whitened[-1] @ found.whitened[-1]
-        return _log_prior(logs, given) - given.count * logs[0] - (square + found.logdet) / 2, found
+        return _log_prior(logs, given) - given.data.count * logs[0] - (square + found.logdet) / 2, found
 
     here, direction = jnp.append(jnp.log(given.variance) / 2, state.logs), noise.normal(len(state.proposal))
     move = state.proposal @ direction
     candidates = jnp.stack([here, here + move])
     targets, both = jax.vmap(evaluate)(candidates)
     chance = jnp.nan_to_num(jnp.exp(jnp.minimum(targets[1] - targets[0], 0.0)))
-    accepted = noise.uniform() < chance
+    accepted = (noise.uniform() < chance) & (jnp.exp(2 * candidates[1, 0]) >= given.data.least_variance)
     logs, found = jax.tree.map(lambda a: jnp.where(accepted, a[1], a[0]), (candidates, both))
     stretch = (jnp.sqrt(1 + gain * (chance - ACCEPTANCE)) - 1) / (direction @ direction)
     proposal, variance = state.proposal + stretch * jnp.outer(move, direction), jnp.exp(2 * logs[0])

@@ -21,8 +21,9 @@ from jax.typing import ArrayLike
 
 from jaxmiss.kernels.bayes import coefficients, diagnostics, errors, gaps, groups, processes
 from jaxmiss.kernels.bayes.noise import Noise, with_noise
-from jaxmiss.kernels.bayes.problem import Conditions, Data, Model, Priors, Standard, standardise
+from jaxmiss.kernels.bayes.problem import DEFAULT_PRIORS, Conditions, Data, Model, Priors, Standard, standardise
 from jaxmiss.kernels.numerics import linalg
+from jaxmiss.kernels.numerics.status import Status, require
 
 ROBUST_SWEEPS = 60
 OVER_RELAXATION = {"eh": -0.8, "cauchy": -0.7, "t": -0.3, "normal": 0.0}
@@ -41,6 +42,7 @@ class Problem(NamedTuple):
 class State(NamedTuple):
     beta: Array
     variance: Array
+    variance_prior: tuple[Array, Array]
     fitted: Array  # (n,)
     errors: errors.Errors
     shrinkage: coefficients.Shrinkage
@@ -84,10 +86,12 @@ class Posterior(NamedTuple):
     status: Array
 
 
-def _regressors(model: Model, problem: Problem, x: Array | None, codes: Array | None) -> tuple[Array, list[Any]]:
-    """The standardised model matrix and the groups' layouts, rebuilt from completed covariates if there are gaps."""
-    if model.covariates is None or problem.gaps is None or x is None or codes is None:
-        return problem.data.x, list(problem.groups)
+Regressors = tuple[Array, list[groups.Layout]]  # the standardised model matrix, and the groups' layouts
+
+
+def _rebuilt(model: Model, problem: Problem, x: Array, codes: Array) -> Regressors:
+    """The regressors for completed covariates."""
+    assert model.covariates is not None and problem.gaps is not None
     raw, layouts = gaps.matrix(model.covariates, problem.gaps, x, codes), []
     for grouping, layout in zip(model.groups, problem.groups, strict=True):
         z = layout.z
@@ -98,95 +102,100 @@ def _regressors(model: Model, problem: Problem, x: Array | None, codes: Array | 
     return linalg.transform(problem.data.transform.T, raw), layouts
 
 
-def _effects(problem: Problem, layouts: list[Any], state: State) -> list[Array]:
+def _effects(problem: Problem, layouts: list[groups.Layout], state: State) -> list[Array]:
     """What each grouping, then each process, adds to the rows."""
-    return [*map(groups.contribution, layouts, state.groups)] + [
-        process.values[index] for (index, _), process in zip(problem.sites, state.processes, strict=True)
-    ]
+    smooth = [process.values[index] for (index, _), process in zip(problem.sites, state.processes, strict=True)]
+    return [*map(groups.contribution, layouts, state.groups), *smooth]
 
 
-def _draw_gaps(noise: Noise, model: Model, problem: Problem, sampler: gaps.Given, state: State) -> State:
-    def misfit(x: Array, codes: Array) -> Array:
-        matrix, layouts = _regressors(model, problem, x, codes)
-        return problem.data.y - sum(_effects(problem, layouts, state), state.beta @ matrix)
+def _fitted(problem: Problem, regressors: Regressors, state: State) -> Array:
+    return sum(_effects(problem, regressors[1], state), state.beta @ regressors[0])
 
+
+def _draw_gaps(
+    noise: Noise, model: Model, problem: Problem, sampler: gaps.Given, state: State
+) -> tuple[State, Regressors]:
     assert state.gaps is not None
     sampler = copy.copy(sampler)
-    sampler.misfit, sampler.precision = misfit, problem.data.seen * state.errors.weight / state.variance
-    return state._replace(gaps=gaps.update(noise, sampler, state.gaps, model.linear_in_gaps))
+    sampler.misfit = lambda x, codes: problem.data.y - _fitted(problem, _rebuilt(model, problem, x, codes), state)
+    sampler.precision = problem.data.seen * state.errors.weight / state.variance
+    drawn = gaps.update(noise, sampler, state.gaps, model.linear_in_gaps)
+    regressors = linalg.materialise(_rebuilt(model, problem, drawn.x, drawn.codes))
+    return state._replace(gaps=drawn, fitted=_fitted(problem, regressors, state)), regressors
 
 
-def _draw_scales(noise: Noise, model: Model, problem: Problem, state: State, square: Array) -> tuple[State, Any]:
-    """sigma^2 given the weighted sum of squares, and its prior given everything but the response."""
-    shape, rate = coefficients.variance_prior(noise, problem.priors, state.variance)
+def _variance_prior(model: Model, problem: Problem, state: State) -> tuple[Array, Array]:
+    """The shape and rate of sigma^2's distribution given everything but the response."""
+    shape, rate = state.variance_prior
+    if model.prior != "horseshoe":
+        return shape, rate
+    which, scales = coefficients.shrunk(model, problem.data.free), state.shrinkage
+    return shape + which.sum() / 2, rate + which @ (state.beta**2 / scales.local) / (2 * scales.overall)
+
+
+def _draw_scales(noise: Noise, model: Model, problem: Problem, state: State, squares: Array) -> State:
+    """The horseshoe's scales, and sigma^2 given the weighted sum of squared residuals."""
+    prior = coefficients.variance_prior(problem.priors, state.variance, noise.exponential())
+    state = state._replace(variance_prior=prior)
     if model.prior == "horseshoe":
         which = coefficients.shrunk(model, problem.data.free)
         scales = coefficients.update_shrinkage(noise, state.shrinkage, state.beta, state.variance, which)
-        shape, rate = shape + which.sum() / 2, rate + which @ (state.beta**2 / scales.local) / (2 * scales.overall)
         state = state._replace(shrinkage=scales)
-    variance = (rate + square / 2) / noise.gamma((shape + problem.data.seen.sum() / 2)[None])[0]
-    return state._replace(variance=variance), (shape, rate)
+    shape, rate = _variance_prior(model, problem, state)
+    variance = (rate + squares / 2) / noise.gamma((shape + problem.data.count / 2)[None])[0]
+    return state._replace(variance=jnp.maximum(variance, problem.data.least_variance))
+
+
+def _draw_means(
+    noise: Noise, model: Model, problem: Problem, state: State, regressors: Regressors, relax: Array, gain: Array
+) -> State:
+    """The coefficients and the latent effects."""
+    data, (matrix, layouts) = problem.data, regressors
+    residual, weight = data.seen * (data.y - state.fitted), data.seen * state.errors.weight
+
+    def move(state: State, gram: Array, correlation: Array | float) -> tuple[State, Array]:
+        """New coefficients, and the combination of the columns that is now the residual."""
+        prior = coefficients.prior_precision(model, problem.priors, state.shrinkage, state.variance, data.free)
+        change = coefficients.step(noise.normal(len(prior)), gram, prior, state.beta, correlation)
+        return state._replace(beta=state.beta + change), jnp.append(-change, 1.0)
+
+    effects, grouped, smooth = _effects(problem, layouts, state), list(state.groups), list(state.processes)
+    if not effects:
+        state = move(state, coefficients.cross_products(matrix, weight, residual) / state.variance, relax)[0]
+    for j, own in enumerate(effects):
+        columns, i = jnp.vstack([matrix, residual + data.seen * own]), j - len(grouped)
+        given = Conditions(columns, weight, state.variance, _variance_prior(model, problem, state), data)
+        if i < 0:
+            gram, draw_groups = groups.collapse(noise, model.groups[j], layouts[j], grouped[j], given)
+            state, combination = move(state, gram, 0.0 if j else relax)
+            grouped[j] = draw_groups(combination)
+            effects[j] = groups.contribution(layouts[j], grouped[j])
+        else:
+            kind, (index, geometry) = model.processes[i], problem.sites[i]
+            gram, variance, draw = processes.collapse(noise, kind, index, geometry, smooth[i], given, gain)
+            state, combination = move(state._replace(variance=variance), gram, 0.0 if j else relax)
+            smooth[i] = draw(combination)
+            effects[j] = smooth[i].values[index]
+        residual = data.seen * (combination @ columns - effects[j])
+    for pair in model.nested:
+        grouped = groups.exchange(noise, pair, problem.groups, grouped)
+    return state._replace(fitted=sum(effects, state.beta @ matrix), groups=tuple(grouped), processes=tuple(smooth))
 
 
 def _sweep(
     noise: Noise, model: Model, problem: Problem, sampler: gaps.Given | None, state: State, at: Array, warmup: Array
 ) -> State:
-    data, priors = problem.data, problem.priors
+    data, robust = problem.data, at < jnp.minimum(ROBUST_SWEEPS, warmup // 2)
+    regressors = data.x, list(problem.groups)
     if sampler is not None:
-        state = _draw_gaps(noise, model, problem, sampler, state)
-    matrix, layouts = (
-        linalg.materialise(_regressors(model, problem, *state.gaps[:2]))
-        if state.gaps
-        else (_regressors(model, problem, None, None))
+        state, regressors = _draw_gaps(noise, model, problem, sampler, state)
+    residual = data.seen * (data.y - state.fitted)
+    rows = errors.update(
+        noise, model, problem.priors, state.errors, residual / jnp.sqrt(state.variance), data.seen, robust
     )
-    effects = _effects(problem, layouts, state)
-    residual = data.seen * (data.y - (state.fitted if sampler is None else sum(effects, state.beta @ matrix)))
-    e = residual * lax.rsqrt(state.variance)
-    rows = errors.update(noise, model, priors, state.errors, e, data.seen)
-    robust = at < jnp.minimum(ROBUST_SWEEPS, warmup // 2)
-    if model.errors != "normal":
-        rows = rows._replace(
-            weight=jnp.where(robust, 2 / (1 + e * e), rows.weight),
-            share=jnp.where(robust, state.errors.share, rows.share),
-        )
-    weight = linalg.materialise(data.seen * rows.weight)
-    state, variance_prior = _draw_scales(noise, model, problem, state._replace(errors=rows), weight @ residual**2)
-
-    def move(state: State, gram: Array, relax: bool) -> tuple[State, Array]:
-        """New coefficients, and the combination of the columns that is now the residual."""
-        prior = coefficients.prior_precision(model, priors, state.shrinkage, state.variance, data.free)
-        correlation = jnp.where(robust, 0.0, relax * OVER_RELAXATION[model.errors])
-        change = coefficients.step(noise.normal(len(prior)), gram, prior, state.beta, correlation)
-        return state._replace(beta=state.beta + change), jnp.append(-change, 1.0)
-
-    if not effects:
-        columns = jnp.vstack([matrix, residual])
-        state = move(state, (columns * weight) @ columns.T / state.variance, True)[0]
-    grouped, smooth = list(state.groups), list(state.processes)
-    for j, own in enumerate(effects):
-        columns = jnp.vstack([matrix, residual + data.seen * own])
-        given = Conditions(columns, weight, state.variance, variance_prior, data.seen.sum())
-        if j < len(grouped):
-            gram, draw_groups = groups.collapse(noise, model.groups[j], layouts[j], grouped[j], given)
-            state, combination = move(state, gram, j == 0)
-            grouped[j] = draw_groups(combination)
-            effects[j] = groups.contribution(layouts[j], grouped[j])
-        else:
-            i, gain = j - len(grouped), (at < warmup) * jnp.minimum(1.0, 6 / jnp.sqrt(at + 1.0))
-            gram, variance, draw = processes.collapse(
-                noise, model.processes[i], *problem.sites[i], smooth[i], given, gain
-            )
-            state, combination = move(state._replace(variance=variance), gram, j == 0)
-            smooth[i] = draw(combination)
-            effects[j] = smooth[i].values[problem.sites[i][0]]
-            if model.prior == "horseshoe":  # sigma's prior depends on the coefficients, which have moved
-                state, variance_prior = _draw_scales(
-                    noise, model, problem, state, weight @ (combination @ columns - effects[j]) ** 2
-                )
-        residual = data.seen * (combination @ columns - effects[j])
-    for pair in model.nested:
-        grouped = groups.exchange(noise, pair, problem.groups, grouped)
-    return state._replace(fitted=sum(effects, state.beta @ matrix), groups=tuple(grouped), processes=tuple(smooth))
+    state = _draw_scales(noise, model, problem, state._replace(errors=rows), (rows.weight * residual) @ residual)
+    gain = (at < warmup) * jnp.minimum(1.0, 6 / jnp.sqrt(at + 1.0))
+    return _draw_means(noise, model, problem, state, regressors, ~robust * OVER_RELAXATION[model.errors], gain)
 
 
 def parameters(problem: Problem, state: State) -> Parameters:
@@ -229,10 +238,11 @@ def prepare(keys: Array, model: Model, data: Data, priors: Priors) -> tuple[Prob
     )
 
     def start(key: Array, share: Array) -> Chain:
-        spread, count = standard.spread, standard.seen.sum()
+        spread, count = standard.spread, standard.count
         state = State(
             standard.start,
             spread**2,
+            (jnp.ones(()), jnp.ones(())),
             standard.start @ standard.x,
             errors.start(model, priors, len(standard.y), share),
             coefficients.Shrinkage(jnp.ones_like(standard.start), jnp.ones(())),
@@ -287,7 +297,7 @@ def gibbs(
     key: Array,
     model: Model,
     data: Data,
-    priors: Priors = Priors(),  # noqa: B008  (immutable)
+    priors: Priors = DEFAULT_PRIORS,
     *,
     chains: int = 1,
     warmup: int = 500,
@@ -300,4 +310,5 @@ def gibbs(
     watched = jnp.concatenate([jnp.moveaxis(kept.beta, -1, 0), jnp.log(kept.sigma)[None]])
     r_hat, ess = diagnostics.mixing(watched, jnp)
     status = diagnostics.status(r_hat, ess, chains, jnp.append(problem.data.free, True))
+    status = require(problem.data.identified, Status.NOT_IDENTIFIED, status)
     return Posterior(kept, jax.tree.map(lambda a: a.mean(0) / draws, end.totals), r_hat, ess, status)
