@@ -102,3 +102,12 @@ def update(noise: Noise, model: Model, priors: Priors, state: Errors, e: Array, 
         new = _student(noise, model, new, size * size, seen)
     weight = linalg.materialise(jnp.where(robust, 2 / (1 + size * size), new.weight))
     return new._replace(weight=weight, share=jnp.where(robust, state.share, new.share))
+
+
+def relaxation(model: Model, state: Errors) -> Array:
+    """The correlation between successive coefficients, given the weights, that about cancels what the weights cause.
+
+    That is minus the odds of the missing information, which for t errors are 2 / (df + 1).
+    """
+    odds = 0.1 + 2.5 * state.share if model.errors == "eh" else 2 / (state.tail + 1)
+    return -jnp.minimum(odds, 0.9) * (model.errors != "normal")

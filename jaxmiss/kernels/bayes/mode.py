@@ -4,8 +4,8 @@ The weights are the E step's, E[w | e] = -f'(e) / (e f(e)). The EH density's cus
 mode has some residuals there, where no gradient vanishes. So the weights are capped, and convergence is judged on the
 objective. As in the sampler, a Cauchy fit comes first.
 
-The cusp also leaves the Hessian useless. The covariance is the inverse of Fisher's information, with the mean squared
-score of the errors estimated from the residuals.
+The cusp also leaves the Hessian useless. The covariance is Huber's for an M-estimator, with the score's mean
+slope taken over a window on each side of the residual, which spans the cusp.
 """
 
 from collections.abc import Callable
@@ -25,6 +25,7 @@ from jaxmiss.kernels.numerics.status import Status, require
 
 NEAREST = 1e-6  # to the cusp, for a weight
 ROBUST_STEPS = 100
+WINDOW = 0.5  # in sigmas
 
 
 class Mode(NamedTuple):
@@ -124,11 +125,11 @@ def posterior_mode(
     end = lax.while_loop(
         moving, step, _Iterate(standard.start, standard.spread**2, share, -far, far, robust, jnp.array(0), blank)
     )
-    size = jnp.maximum(jnp.abs(y - end.beta @ x) / jnp.sqrt(end.variance), NEAREST)
-    score = seen * end.rows.weight * jnp.minimum(size, errors.LARGEST)
-    information = (
-        (x * seen) @ x.T * (score @ score / n) * jnp.maximum(1 - standard.free.sum() / n, 1 / n) / end.variance
-    )
+    e = (y - end.beta @ x) / jnp.sqrt(end.variance) + WINDOW * jnp.array([[-1.0], [0.0], [1.0]])
+    size = jnp.clip(jnp.abs(e), NEAREST, errors.LARGEST)
+    below, score, above = seen * jnp.sign(e) * size * describe(size.ravel(), end.share).weight.reshape(e.shape)
+    slope, spare = (above - below).sum() / (2 * WINDOW * n), jnp.maximum(n - standard.free.sum(), 1)
+    information = (x * seen) @ x.T * slope**2 * spare / (score @ score * end.variance)
     transform, sigma = standard.scale * standard.transform, standard.scale * jnp.sqrt(end.variance)
     cov = transform @ linalg.inverse(information + jnp.diag(prior))[0] @ transform.T
     status = require(end.change <= tolerance * n, Status.NOT_CONVERGED)

@@ -26,7 +26,6 @@ from jaxmiss.kernels.numerics import linalg
 from jaxmiss.kernels.numerics.status import Status, require
 
 ROBUST_SWEEPS = 60
-OVER_RELAXATION = {"eh": -0.8, "cauchy": -0.7, "t": -0.3, "normal": 0.0}
 
 
 class Problem(NamedTuple):
@@ -78,9 +77,19 @@ class Chain(NamedTuple):
     totals: Latent  # over the sweeps that count
 
 
+class Snapshot(NamedTuple):
+    """One sweep's whole draw, for predictions."""
+
+    parameters: Parameters
+    groups: tuple[Array, ...]
+    processes: tuple[Array, ...]
+    covariates: Any  # the parameters of their model, if they have gaps
+
+
 class Posterior(NamedTuple):
     draws: Parameters  # each with leading axes (chains, draws)
     means: Latent
+    snapshots: Snapshot  # each with leading axes (chains, snapshots)
     r_hat: Array  # (k + 1,): of the coefficients and sigma
     ess: Array
     status: Array
@@ -195,7 +204,7 @@ def _sweep(
     )
     state = _draw_scales(noise, model, problem, state._replace(errors=rows), (rows.weight * residual) @ residual)
     gain = (at < warmup) * jnp.minimum(1.0, 6 / jnp.sqrt(at + 1.0))
-    return _draw_means(noise, model, problem, state, regressors, ~robust * OVER_RELAXATION[model.errors], gain)
+    return _draw_means(noise, model, problem, state, regressors, ~robust * errors.relaxation(model, rows), gain)
 
 
 def parameters(problem: Problem, state: State) -> Parameters:
@@ -255,15 +264,6 @@ def prepare(keys: Array, model: Model, data: Data, priors: Priors) -> tuple[Prob
     return problem, jax.vmap(start)(keys, np.linspace(0.6, 0.0, len(keys) + 2)[1:-1])
 
 
-class Snapshot(NamedTuple):
-    """One sweep's whole draw, for predictions."""
-
-    parameters: Parameters
-    groups: tuple[Array, ...]
-    processes: tuple[Array, ...]
-    covariates: Any  # the parameters of their model, if they have gaps
-
-
 @partial(jax.jit, static_argnames=("model", "rounds", "stride"))
 def advance(
     model: Model, problem: Problem, chains: Chain, first: ArrayLike, counted: Any, rounds: int, stride: int
@@ -292,7 +292,7 @@ def advance(
     return chains, jax.tree.map(lambda a: lax.collapse(a, 1, 3), draws), snapshots
 
 
-@partial(jax.jit, static_argnames=("model", "chains", "warmup", "draws"))
+@partial(jax.jit, static_argnames=("model", "chains", "warmup", "draws", "thin"))
 def gibbs(
     key: Array,
     model: Model,
@@ -302,13 +302,19 @@ def gibbs(
     chains: int = 1,
     warmup: int = 500,
     draws: int = 1000,
+    thin: int = 0,
 ) -> Posterior:
-    """Sample the posterior. The status is that of `diagnostics.status` for the coefficients and log sigma."""
+    """Sample the posterior, with a snapshot of the latent effects every `thin` draws, or else only at the end.
+
+    The status is that of `diagnostics.status` for the coefficients and log sigma.
+    """
     problem, start = prepare(jax.random.key_data(jax.random.split(key, chains)), model, data, priors)
-    end, kept, _ = advance(model, problem, start, 0, (warmup, warmup + draws), 1, warmup + draws)
-    kept = jax.tree.map(lambda a: a[:, warmup:], kept)
+    total, stride = warmup + draws, thin or warmup + draws
+    end, kept, snapshots = advance(model, problem, start, 0, (warmup, total), -(-total // stride), stride)
+    kept = jax.tree.map(lambda a: a[:, warmup:total], kept)
+    snapshots = jax.tree.map(lambda a: a[:, warmup // stride :], snapshots)
     watched = jnp.concatenate([jnp.moveaxis(kept.beta, -1, 0), jnp.log(kept.sigma)[None]])
     r_hat, ess = diagnostics.mixing(watched, jnp)
     status = diagnostics.status(r_hat, ess, chains, jnp.append(problem.data.free, True))
     status = require(problem.data.identified, Status.NOT_IDENTIFIED, status)
-    return Posterior(kept, jax.tree.map(lambda a: a.mean(0) / draws, end.totals), r_hat, ess, status)
+    return Posterior(kept, jax.tree.map(lambda a: a.mean(0) / draws, end.totals), snapshots, r_hat, ess, status)

@@ -1,0 +1,1 @@
+"""``jm.bayes``: Bayesian regression that is robust to outliers and gaps."""

@@ -1,0 +1,229 @@
+"""A formula and a table as the sampler's model and arrays."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import InputError, listing
+from jaxmiss.kernels.bayes import problem
+from jaxmiss.models.bayes.places import Space, Time
+from jaxmiss.models.regression.encoding import Encoding
+from jaxmiss.models.regression.response import encode_response
+from jaxmiss.tables import frames
+from jaxmiss.tables.formula.grouped import GroupedFormula, Grouping, Offset, RandomTerm, bind_random
+from jaxmiss.tables.formula.model_frame import Binder, Coder, Formula, independent, independent_of_constant
+
+LARGEST_RESPONSE = 1e105
+MAX_EFFECTS = 12  # per grouping
+MAX_CELLS = 40_000_000  # rows x coefficients x random effects of one grouping
+
+
+class Factor(NamedTuple):
+    """All the random effects of one grouping."""
+
+    grouping: Grouping
+    terms: list[RandomTerm]
+    names: list[str]
+
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        return tuple(label for label, term in enumerate(self.terms) for _ in term.names)
+
+
+def read_response(formula: Formula, frame: pd.DataFrame) -> np.ndarray:
+    """NaN where missing. A plain column may hold outliers far beyond the limit of other columns."""
+    node = formula.response
+    if node.kind != "column" or frames.kind(frame[node.value]) != "number":
+        return encode_response(formula, frame, True, None)[0]
+    values = pd.to_numeric(frame[node.value]).to_numpy(float, na_value=np.nan)
+    far = (np.abs(values) > frames.LARGEST) & (np.abs(values) <= LARGEST_RESPONSE)
+    if len(beyond := values[np.isfinite(values) & (np.abs(values) > LARGEST_RESPONSE)]):
+        raise InputError(
+            f"Column {node.value!r} holds {beyond[0]:.0e}; the limit for a response is {LARGEST_RESPONSE}."
+        )
+    near = pd.DataFrame({node.value: np.where(far, 1.0, values)}, index=frame.index)
+    return np.where(far, values, encode_response(formula, near, True, None)[0])
+
+
+def _share_within_groups(formula: GroupedFormula, frame: pd.DataFrame, notes: list[str]) -> list[str]:
+    """Fill, in place, the gaps of covariates that are constant within groups, and list those covariates."""
+    shared = []
+    for name in formula.covariates:
+        for factors in dict.fromkeys(term.factors for term in formula.random):
+            if name in factors or name in shared or not frame[name].isna().any():
+                continue
+            within = frame[name].groupby([frame[factor].to_numpy() for factor in factors], sort=False)
+            counts, distinct = within.count(), within.nunique()
+            if distinct.max() == 1 and counts.sum() - distinct.sum() >= 5:
+                before = frame[name].isna()
+                frame[name] = frame[name].where(~before, within.transform("first").array)
+                filled = (before & frame[name].notna()).sum()
+                note = f"{name!r} is constant within {':'.join(factors)}, which filled {filled} of its gaps."
+                notes += [note] * int(filled > 0)
+                shared.append(name)
+    return shared
+
+
+class Encoded:
+    """The rows used, their arrays, and what it takes to encode other rows in the same way."""
+
+    def __init__(
+        self, formula: GroupedFormula, frame: pd.DataFrame, model: problem.Model, spatial: list[str], time: str | None
+    ) -> None:
+        self.formula, self.notes = formula, list[str]()
+        self.response = read_response(formula.fixed, frame)
+        placing = [*formula.labels, *spatial, *([time] if time else [])]
+        self.frame = frame[list(dict.fromkeys([*formula.covariates, *placing]))].copy()
+        self.used = self._choose_rows(placing)
+        rows, y = self.frame.loc[self.used], self.response[self.used]
+        self.n, self.scored = len(y), int((~np.isnan(y)).sum())
+        self.fixed = Encoding(formula.fixed, rows, y, rows.iloc[:, :0])
+        self.terms = tuple(column.name for column in self.fixed.columns)
+        self.keep = self._estimable(model.prior)
+
+        self._coder = Coder(rows, formula.covariates)
+        self._binder = Binder(self._coder, self._coder(rows, formula.covariates), rows.dtypes)
+        self.factors = self._factors(bind_random(formula, rows, self._binder))
+        self._offset, self._state = Offset(formula, self._binder), tuple(self._binder.state)
+        columns = self.fixed.read(rows)
+        matrix = self.fixed.matrix(columns, self.n)
+        self.offset, slopes = self.other_columns(rows, matrix)
+        del self._binder
+        self.y = y - self.offset
+        if np.nanmin(self.y) == np.nanmax(self.y):
+            raise InputError(f"The response {formula.fixed.response_text!r} has only one value in the rows used.")
+        self._check_effects(slopes)
+
+        self.places: list[Space | Time] = [Space(rows, spatial, model.processes[0])] if spatial else []
+        if time:
+            if independent(np.vstack([matrix[self.keep], np.ones(self.n)]))[-1]:
+                raise InputError("A level starts from the intercept, so the formula needs one. Remove the '0 +'.")
+            self.places.append(Time(rows, time))
+        self.data = problem.Data(
+            frames.pad_rows(self.y),
+            _pad(matrix),
+            self.keep,
+            tuple(problem.Groups(_pad(f.grouping.codes), _pad(z)) for f, z in zip(self.factors, slopes, strict=True)),
+            tuple(place.padded() for place in self.places),
+        )
+        self.model = replace(
+            model,
+            intercept=self.terms[0] == "Intercept",
+            groups=tuple(map(self._grouping, self.factors)),
+            nested=self._nested(),
+        )
+        if self.fixed.incomplete:
+            covariates = self.fixed.data(columns, y)
+            self.data = self.data._replace(covariates=covariates, state=self.fixed.state)
+            linear = self.fixed.is_linear_in_gaps(covariates)
+            self.model = replace(self.model, covariates=self.fixed.model(True, False), linear_in_gaps=linear)
+            self.notes += self.fixed.scale_notes()
+
+    def _choose_rows(self, placing: list[str]) -> np.ndarray:
+        """Rows with a response whose gaps can be drawn, and those without one that inform the covariates' model."""
+        formula, frame, scored = self.formula, self.frame, ~np.isnan(self.response)
+        alone = {(factor.text,) for term in formula.fixed.terms if len(term) == 1 for factor in term}
+        needed = [*placing, *(name for node in formula.offsets.values() for name in node.columns)]
+        for effects in formula.effects:  # a random slope is rebuilt from its fixed effect's column, if there is one
+            for term in effects.terms:
+                own = [name for factor in term for name in effects.factors[factor].columns]
+                numeric = all(frames.kind(frame[name]) == "number" for name in own)
+                needed += [] if numeric and tuple(factor.text for factor in term) in alone else own
+        needed = list(dict.fromkeys(needed + _share_within_groups(formula, frame, self.notes)))
+        lacking = frame[needed].isna().to_numpy()
+        placed = ~lacking.any(1)
+        if (scored & ~placed).any():
+            names = listing(np.array(needed, object)[lacking[scored].any(0)])
+            self.notes.append(f"Dropped {(scored & ~placed).sum()} of {len(frame)} rows for their gaps in {names}.")
+            if not (scored & placed).any():
+                raise InputError(f"No row has both the response and {names}.")
+        seen = frame[formula.fixed.covariates].notna().to_numpy()
+        complete = seen[scored & placed].all(0)
+        helps = ~scored & placed & seen[:, complete].all(1) & seen[:, ~complete].any(1)
+        if not scored.all():
+            self.notes.append(f"{(~scored).sum()} of {len(frame)} rows lack the response, which is integrated out.")
+        return placed & scored | helps
+
+    def _estimable(self, prior: str) -> np.ndarray:
+        """With more columns than rows a proper prior still separates them, so only constant ones are left out."""
+        fixed, k = self.fixed, len(self.terms)
+        if self.scored > k or (prior == "flat" and self.scored > fixed.keep.sum()):
+            self.notes += fixed.notes
+            return fixed.keep
+        if prior == "flat" or self.scored < 3:
+            raise InputError(
+                f"{self.scored} rows with a response are too few for {k} coefficients. "
+                "From 3 rows on, prior='horseshoe' or 'normal' can have more coefficients than rows."
+            )
+        if self.frame.loc[self.used, fixed.covariates].isna().any(axis=None):
+            raise InputError("Missing covariates can be drawn only if there are more rows than coefficients.")
+        keep = (np.ptp(fixed.guess, axis=1) > 0) | (np.array(self.terms) == "Intercept")
+        constant = listing(np.array(self.terms, object)[~keep])
+        self.notes += [f"Constant, and not estimated: {constant}."] * int(not keep.all())
+        return keep
+
+    @staticmethod
+    def _factors(terms: list[RandomTerm]) -> list[Factor]:
+        factors = []
+        for name in dict.fromkeys(term.grouping.name for term in terms):
+            own = sorted((t for t in terms if t.grouping.name == name), key=lambda t: "Intercept" not in t.names)
+            factors.append(Factor(own[0].grouping, own, [effect for term in own for effect in term.names]))
+        return factors
+
+    def _check_effects(self, slopes: list[np.ndarray]) -> None:
+        width = max((len(factor.names) for factor in self.factors), default=1)
+        if self.n * len(self.terms) * width > MAX_CELLS:
+            raise InputError(
+                f"Rows x coefficients x random effects is {self.n * len(self.terms) * width:,}; "
+                f"the limit is {MAX_CELLS:,}."
+            )
+        for factor, z in zip(self.factors, slopes, strict=True):
+            name, z = factor.grouping.name, z[:, ~np.isnan(self.y)]
+            if len(z) > MAX_EFFECTS:
+                raise InputError(f"{name!r} has {len(z)} random effects; the limit is {MAX_EFFECTS}.")
+            if factor.grouping.count >= self.n:
+                raise InputError(f"{name!r} has a group for every row, so its effects cannot be told from the errors.")
+            distinct = np.r_[True, independent_of_constant(z[1:])] if factor.names[0] == "Intercept" else independent(z)
+            if not distinct.all():
+                aliased = listing(np.array(factor.names, object)[~distinct])
+                raise InputError(f"The random effects {aliased} of {name!r} are aliased with its others. Remove them.")
+
+    def sources(self, factor: Factor) -> tuple[int, ...]:
+        """For each effect that involves an incomplete covariate, its column of the model matrix; otherwise -1."""
+        incomplete = set(self.fixed.incomplete)
+        gappy = {column.name: j for j, column in enumerate(self.fixed.columns) if column.variables & incomplete}
+        return tuple(gappy.get(name, -1) for name in factor.names)
+
+    def _grouping(self, factor: Factor) -> problem.Grouping:
+        count = factor.grouping.count
+        size = -(-count // 32) * 32 if count < 512 else frames.bucket(count)
+        return problem.Grouping(size, factor.blocks, self.sources(factor), factor.names[0] == "Intercept")
+
+    def _nested(self) -> tuple[problem.Nesting, ...]:
+        pairs = []
+        for i, outer in enumerate(self.factors):
+            for j, inner in enumerate(self.factors):
+                if i != j and inner.grouping.parents(outer.grouping) is not None:
+                    # Slopes are the same columns in both only if both standardise them alike.
+                    alike = (outer.names, outer.blocks) == (inner.names, inner.blocks)
+                    shared = range(len(outer.names) if alike else outer.names[0] == inner.names[0] == "Intercept")
+                    pairs += [problem.Nesting(i, j, effect, effect) for effect in shared]
+        return tuple(pairs)
+
+    def other_columns(self, rows: pd.DataFrame, matrix: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The offset (n,) and each factor's columns (q, n), with NaN in gaps that the model `matrix` does not fill."""
+        columns, n, slopes = self._coder(rows, self.formula.covariates), len(rows), []
+        with np.errstate(all="ignore"):
+            for factor in self.factors:
+                z = np.vstack([term.matrix(columns, n, self._state) for term in factor.terms])
+                sources = np.array(self.sources(factor))
+                slopes.append(np.where(sources[:, None] >= 0, matrix[sources], z))
+            return self._offset(columns, self._state) + np.zeros(n), slopes
+
+
+def _pad(values: np.ndarray) -> Any:
+    """Padding along the last axis that repeats a row, and so keeps every group inside its parent."""
+    n = values.shape[-1]
+    return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, frames.bucket(n) - n)], "edge")

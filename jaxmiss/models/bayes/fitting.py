@@ -1,0 +1,236 @@
+"""``jm.bayes``."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxmiss.errors import InputError, check_choice, check_integer, check_seed, listing
+from jaxmiss.kernels.bayes import diagnostics
+from jaxmiss.kernels.bayes.errors import LARGEST
+from jaxmiss.kernels.bayes.mode import posterior_mode
+from jaxmiss.kernels.bayes.problem import Data, Model, Priors
+from jaxmiss.kernels.bayes.processes import CORRELATIONS
+from jaxmiss.kernels.bayes.sampler import gibbs
+from jaxmiss.kernels.numerics.status import Status
+from jaxmiss.models.bayes import posterior
+from jaxmiss.models.bayes.encoding import Encoded
+from jaxmiss.models.bayes.options import ERRORS, check_has_mode, model_and_priors
+from jaxmiss.models.bayes.result import BayesFit, ModeFit
+from jaxmiss.models.bootstrap import Resampler
+from jaxmiss.models.fit import status_label
+from jaxmiss.tables.formula.grouped import grouped_formula
+from jaxmiss.tables.frames import Columns, as_frame, select
+
+HEAVY_TAIL = 2.0  # a posterior standard deviation over what a normal with the same 95% interval would have
+
+
+@dataclass(frozen=True)
+class _Refit:
+    model: Model
+    mode: bool
+
+    def __call__(self, rows: Any, settings: tuple[Data, Priors]) -> tuple[Array, Array]:
+        y, x, covariates = jax.tree.map(lambda a: a.T, rows)
+        data, priors = settings[0]._replace(y=y, x=x, covariates=covariates), settings[1]
+        if self.mode:
+            found = posterior_mode(self.model, data, priors)
+            return found.beta, found.status
+        drawn = gibbs(jax.random.key(0), self.model, data, priors, warmup=200, draws=600)
+        return drawn.draws.beta.mean((0, 1)), drawn.status
+
+
+def _least_sigma(encoded: Encoded) -> float:
+    """The standard deviation of rounding, if the response is so coarse that most of its values are ties.
+
+    Heavy-tailed errors could otherwise fit one tied value exactly and call every other row an outlier.
+    """
+    values = np.unique(encoded.y[~np.isnan(encoded.y)])
+    coarse = encoded.model.errors != "normal" and len(values) <= encoded.scored / 2
+    return float(np.diff(values).min() / np.sqrt(12)) if coarse else 0.0
+
+
+def _spread(y: np.ndarray) -> tuple[float, float]:
+    """A typical deviation from the median, and the largest."""
+    deviations = np.abs(y - np.nanmedian(y))
+    return float(np.median(deviations[deviations > 0])), float(np.nanmax(deviations))
+
+
+def _check_range(encoded: Encoded, scale: float | None) -> None:
+    typical, largest = _spread(encoded.y)
+    if largest > 1e-12 * LARGEST * typical:
+        raise InputError(f"The response's outliers lie more than {1e-12 * LARGEST:.0e} times its spread away.")
+    if scale is not None and not 1e-8 < scale / typical < 1e8:
+        raise InputError(f"scale = {scale:g} is out of all proportion to the response's spread, {typical:g}.")
+
+
+def _sigma_advice(encoded: Encoded, priors: Priors, sigma: Any) -> list[str]:
+    if np.mean(sigma <= priors.least_sigma * (1 + 1e-9)) > 0.05:
+        return [
+            "The response has so few values that sigma fell to their rounding error, and rows off the commonest "
+            "count as outliers. Use errors='normal'."
+        ]
+    if np.median(sigma) < 1e-9 * _spread(encoded.y)[0]:
+        return ["Many rows fit exactly, so sigma fell to zero and every other row counts as an outlier."]
+    return []
+
+
+def _mixing_advice(names: list[str], run: posterior.Run) -> tuple[int, list[str]]:
+    (r_hat, ess, tail), chains = run.mixing, len(run.beta)
+    if not (np.isfinite(run.beta).all() and np.isfinite(run.draws["sigma"]).all()):
+        return Status.NOT_CONVERGED, ["The sampler met numbers beyond floating point. Use errors='eh', or rescale."]
+    ess = np.fmin(ess, tail)
+    status = int(diagnostics.status(r_hat, ess, chains, ~np.isnan(r_hat)))
+    if not status:
+        return status, []
+    worst, slowest = np.nanargmax(r_hat), np.nanargmin(ess)
+    return status, [
+        f"The chains have not mixed: R-hat is {r_hat[worst]:.3f} for {names[worst]!r}, and the effective sample size "
+        f"is {ess[slowest]:.0f} for {names[slowest]!r}. Look at plot_traces(), and raise warmup and draws."
+    ]
+
+
+def _tail_advice(terms: tuple[str, ...], beta: np.ndarray) -> list[str]:
+    low, high = np.quantile(beta, [0.025, 0.975], axis=0)
+    heavy = beta.std(0) > HEAVY_TAIL * (high - low) / 3.92
+    return [
+        f"So few rows inform {listing(np.array(terms, object)[heavy])} that the posterior is as heavy-tailed as the "
+        "errors, and its mean is unstable. Use the median and the interval, or prior='normal'."
+    ] * int(heavy.any())
+
+
+def _shared_fields(encoded: Encoded, priors: Priors, mode: bool) -> dict[str, Any]:
+    model, data, resampler = encoded.model, encoded.data, None
+    if not model.groups and not model.processes:
+        rows = jax.tree.map(np.transpose, (data.y, data.x, data.covariates))
+        settings = Data(np.zeros(0), np.zeros(0), data.keep, state=data.state), priors  # type: ignore[arg-type]
+        take = np.where(encoded.keep, np.arange(len(encoded.keep)), -1)
+        resampler = Resampler(_Refit(model, mode), rows, settings, encoded.n, take, cells=8 * data.x.size)
+    errors = ERRORS[model.errors] + " errors" + ("" if model.prior == "flat" else f" and a {model.prior} prior")
+    return {
+        "title": f"{'Posterior mode' if mode else 'Bayesian regression'} of {encoded.formula.fixed.response_text} "
+        f"with {errors}",
+        "terms": encoded.terms,
+        "nobs": encoded.scored,
+        "errors": model.errors,
+        "_encoded": encoded,
+        "_resampler": resampler,
+    }
+
+
+def _mode(encoded: Encoded, priors: Priors) -> ModeFit:
+    model, keep = encoded.model, encoded.keep
+    check_has_mode(model)
+    mode = jax.device_get(posterior_mode(model, encoded.data, priors))
+    advice = _sigma_advice(encoded, priors, mode.sigma)
+    status = max(int(mode.status), Status.UNRELIABLE * bool(advice))
+    advice += ["The objective was still changing. Use method='gibbs'."] * int(status == Status.NOT_CONVERGED)
+    components = {name: float(value) for name, value in posterior.components(encoded, priors, mode).items()}
+    return ModeFit(
+        **_shared_fields(encoded, priors, True),
+        status=status_label(status, advice),
+        notes=(*encoded.notes, *advice),
+        llf=float(mode.llf),
+        iterations=int(mode.iterations),
+        _estimates=np.where(keep, mode.beta, np.nan),
+        _covariance=np.where(np.outer(keep, keep), mode.cov, np.nan),
+        _df=float(max(encoded.scored - keep.sum(), 1)),
+        _free_parameters=int(keep.sum()) + len(components),
+        _components=components,
+        _outlying=mode.outlying,
+        _fitted=mode.beta @ encoded.data.x,
+    )
+
+
+def _posterior(encoded: Encoded, priors: Priors, run: posterior.Run) -> BayesFit:
+    keep, k = encoded.keep, len(encoded.terms)
+    beta = run.beta.reshape(-1, k)
+    status, advice = _mixing_advice([*encoded.terms, *run.draws], run)
+    with np.errstate(all="ignore"):
+        doubts = _sigma_advice(encoded, priors, run.draws["sigma"]) + _tail_advice(encoded.terms, beta)
+        beta = np.where(keep, beta, np.nan)
+        covariance = np.atleast_2d(np.cov(beta.T))
+    notes = list(encoded.notes)
+    for place in encoded.places:
+        if place.kind == "level":
+            step = f"{place.unit:g}{' days' * getattr(place, 'dated', False)}"
+            notes.append(f"The level starts at the intercept, and sd[level] is per {step} of {place.names[0]!r}.")
+    return BayesFit(
+        **_shared_fields(encoded, priors, False),
+        status=status_label(max(status, Status.UNRELIABLE * bool(doubts)), doubts + advice),
+        notes=(*notes, *doubts, *advice),
+        _estimates=beta.mean(0),
+        _covariance=covariance,
+        _columns={"median": np.median(beta, 0)} | {name: a[:k] for name, a in run.mixing._asdict().items()},
+        _outlying=np.asarray(run.means.outlying),
+        _fitted=np.asarray(run.means.fitted),
+        _run=run,
+    )
+
+
+def bayes(
+    formula: str,
+    data: Any,
+    *,
+    errors: str = "eh",
+    gamma: float | str | None = None,
+    df: float | str | None = None,
+    s: float | None = None,
+    prior: str = "flat",
+    spatial: Columns = None,
+    correlation: str = "gaussian",
+    time: str | None = None,
+    method: str = "gibbs",
+    chains: int = 4,
+    warmup: int = 500,
+    draws: int | None = None,
+    seed: int = 0,
+    scale: float | None = None,
+    prior_sd: float = 2.5,
+    sigma_prior: tuple[float, float] | None = None,
+    s_prior: tuple[float, float] = (1, 1),
+    gamma_prior: tuple[float, float] = (100, 100),
+) -> Any:
+    """Bayesian regression that ignores outliers in the response, and uses rows with gaps.
+
+    `formula` may have random effects, as in ``y ~ t + (1 + t | id)``. `spatial` names the coordinate columns of a
+    Gaussian process whose `correlation` is ``"gaussian"``, ``"matern"`` or ``"exponential"``, and `time` the column
+    of a local level.
+
+    `errors` is ``"eh"`` (with `gamma` 1 and the heavy share `s` estimated), ``"t"`` (with `df` estimated), ``"cauchy"``
+    or ``"normal"``. `gamma` and `df` take a number or ``"estimate"``. The slopes' `prior` is ``"flat"``, ``"normal"``
+    (with `prior_sd` per standard deviation of the column) or ``"horseshoe"``. All priors are in units of `scale`, by
+    default the response's robust scale. sigma is half-Cauchy, unless `sigma_prior` gives an inverse gamma's shape and
+    rate for its square; `s_prior` is a beta distribution's parameters, and `gamma_prior` a gamma's shape and rate.
+
+    Each chain keeps `draws` draws: by default from 1,000 to 10,000, until R-hat is at most 1.01 and the effective
+    sample size at least 400. The result is a `BayesFit`, or with ``method="mode"`` a `ModeFit`.
+    """
+    check_choice("correlation", correlation, CORRELATIONS)
+    check_choice("method", method, ("gibbs", "mode"))
+    model, priors = model_and_priors(errors, gamma, df, s, prior, scale, prior_sd, sigma_prior, s_prior, gamma_prior)
+    lengths = (
+        check_seed(seed),
+        check_integer("chains", chains, 1, 64),
+        check_integer("warmup", warmup, 100, 1_000_000),
+        None if draws is None else check_integer("draws", draws, 20, 1_000_000),
+    )
+    if not isinstance(formula, str):
+        raise InputError(f"The formula comes first, as text such as 'y ~ x + z', not {type(formula).__name__}.")
+    given = as_frame(data)
+    frame = as_frame(given.rename(columns=str))
+    parsed = grouped_formula(formula, frame)
+    if parsed.repeated:
+        raise InputError("jm.bayes has no residual structures. Use random effects or time=, or else jm.lmm.")
+    coordinates = [] if spatial is None else [str(name) for name in select(given.columns, spatial, "spatial column")]
+    times = [] if time is None else [str(name) for name in select(given.columns, [time], "time column")]
+    processes = (correlation,) * bool(coordinates) + ("level",) * bool(times)
+    model = replace(model, processes=processes)
+    encoded = Encoded(parsed, frame, model, coordinates, times[0] if times else None)
+    _check_range(encoded, scale)
+    priors = priors._replace(least_sigma=_least_sigma(encoded))
+    if method == "mode":
+        return _mode(encoded, priors)
+    return _posterior(encoded, priors, posterior.sample(encoded, priors, *lengths))

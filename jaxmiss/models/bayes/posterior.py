@@ -1,0 +1,139 @@
+"""Running the chains until they have mixed, and their draws by name."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmiss.batch.replicates import stream
+from jaxmiss.errors import InputError
+from jaxmiss.kernels.bayes import diagnostics, sampler
+from jaxmiss.kernels.bayes.problem import Priors
+from jaxmiss.models.bayes.encoding import Encoded
+
+SEGMENT = 250  # sweeps per call, so that any length of run compiles once and Ctrl-C is heard
+FIRST_DRAWS, MOST_DRAWS = 1000, 10_000
+WANTED_R_HAT, WANTED_ESS = 1.01, 400
+SNAPSHOT_VALUES = 20_000_000
+MAX_VALUES = 100_000_000
+
+
+class Mixing(NamedTuple):
+    """Per parameter; NaN for one that never moves."""
+
+    r_hat: np.ndarray
+    ess: np.ndarray
+    ess_tail: np.ndarray
+
+
+class Run(NamedTuple):
+    draws: dict[str, np.ndarray]  # (chains, draws) for each component
+    beta: np.ndarray  # (chains, draws, k)
+    mixing: Mixing  # of the coefficients, then the components
+    means: sampler.Latent
+    snapshots: sampler.Snapshot  # one leading axis
+    basis: Any  # of the covariates' model
+    scale: float
+
+
+def _normal_scores(draws: np.ndarray) -> np.ndarray:
+    from scipy.special import ndtri
+
+    _, place, counts = np.unique(draws.ravel(), return_inverse=True, return_counts=True)
+    ranks = counts.cumsum() - (counts - 1) / 2
+    return ndtri((ranks - 3 / 8) / (draws.size + 1 / 4))[place].reshape(draws.shape)
+
+
+def mixing(series: list[np.ndarray]) -> Mixing:
+    """Rank-normalised R-hat and the bulk and tail effective sample sizes, of draws (chains, draws)."""
+    found = []
+    with np.errstate(all="ignore"):
+        for draws in series:
+            halves = diagnostics.split(draws, np)
+            low, middle, high = np.quantile(draws, [0.05, 0.5, 0.95])
+            views = [_normal_scores(halves), _normal_scores(np.abs(halves - middle)), halves <= low, halves <= high]
+            r_hat, ess = diagnostics.of_halves(np.stack(views), np)
+            found.append((np.fmax(*r_hat[:2]), ess[0], np.fmin(*ess[2:])) if np.ptp(draws) != 0 else (np.nan,) * 3)
+    return Mixing(*np.array(found).T)
+
+
+def components(encoded: Encoded, priors: Priors, drawn: Any) -> dict[str, np.ndarray]:
+    """The parameters besides the coefficients, by name."""
+    model, named = encoded.model, {"sigma": drawn.sigma}
+    if model.errors == "eh" and np.isnan(priors.fixed_share):
+        named["s"] = drawn.share
+    if model.estimate_tail:
+        named["gamma" if model.errors == "eh" else "df"] = drawn.tail
+    if model.prior == "horseshoe":
+        named["shrinkage"] = drawn.shrinkage
+    for factor, cov in zip(encoded.factors, getattr(drawn, "covariances", ()), strict=True):
+        sd, group, names = np.sqrt(np.einsum("...ii->...i", cov)), factor.grouping.name, factor.names
+        named |= {f"sd[{group}: {name}]": sd[..., j] for j, name in enumerate(names)}
+        for i, j in zip(*np.nonzero(np.triu(np.equal.outer(factor.blocks, factor.blocks), 1)), strict=True):
+            named[f"cor[{group}: {names[i]}, {names[j]}]"] = cov[..., i, j] / (sd[..., i] * sd[..., j])
+    for place, own in zip(encoded.places, getattr(drawn, "processes", ()), strict=True):
+        if place.kind == "level":
+            named["sd[level]"] = own[..., 0]
+        else:
+            named |= {"sd[spatial]": own[..., 0], "range[spatial]": own[..., 1] * place.unit}
+    return named
+
+
+def _joined(parts: list[Any], take: slice) -> Any:
+    return jax.tree.map(lambda *a: np.concatenate(a, 1)[:, take], *parts)
+
+
+def _stride(encoded: Encoded, chains: int) -> int:
+    """Sweeps between snapshots: as few as memory allows."""
+    size = len(encoded.terms) + sum(g.size * len(g.blocks) for g in encoded.model.groups)
+    size += sum(place.count for place in encoded.places)
+    return next((s for s in (5, 10, 25) if size * chains * FIRST_DRAWS // s <= SNAPSHOT_VALUES), 50)
+
+
+def sample(encoded: Encoded, priors: Priors, seed: int, chains: int, warmup: int, draws: int | None) -> Run:
+    """`draws` per chain, or if that is None as many as R-hat and the effective sample size call for."""
+    model, stride = encoded.model, _stride(encoded, chains)
+    width = len(encoded.terms) + 4 + sum(len(factor.names) ** 2 for factor in encoded.factors)
+    if chains * (draws or FIRST_DRAWS) * width > MAX_VALUES:
+        raise InputError(f"chains x draws x {width} parameters exceeds the limit of {MAX_VALUES:,} values.")
+    keys = np.stack([stream("bayes", seed, chain) for chain in range(chains)])
+    problem, state = sampler.prepare(keys, model, encoded.data, priors)
+    # The warm-up is lengthened to whole segments, so that each segment is either dropped or kept.
+    first = -(-warmup // SEGMENT) * SEGMENT
+    counted = np.array([first, first + (draws or MOST_DRAWS)])
+    kept: list[Any] = []
+    snapshots: list[Any] = []
+    done, goal, spacing = 0, draws or FIRST_DRAWS, 1
+    while True:
+        while done < first + goal:
+            state, drawn, snapped = sampler.advance(
+                model, problem, state, np.int64(done), counted, SEGMENT // stride, stride
+            )
+            jax.block_until_ready(drawn)
+            if done >= first:
+                kept.append(jax.device_get(drawn))
+                snapshots += [jax.device_get(snapped)] * ((len(kept) - 1) % spacing == 0)
+            if len(snapshots) == 2 * FIRST_DRAWS // SEGMENT:  # a long run keeps no more than a short one
+                snapshots, spacing = snapshots[::2], 2 * spacing
+            done += SEGMENT
+        whole = _joined(kept, slice(goal))
+        named = components(encoded, priors, whole)
+        found = mixing([*np.moveaxis(whole.beta, -1, 0), *named.values()])
+        mixed = not ((found.r_hat > WANTED_R_HAT) | (found.ess < WANTED_ESS)).any()
+        if draws or mixed or goal == MOST_DRAWS or not np.isfinite(whole.sigma).all():
+            break
+        goal = min(MOST_DRAWS, -(-goal * 3 // (2 * SEGMENT)) * SEGMENT)
+    means = jax.tree.map(lambda a: np.asarray(a).mean(0) / goal, state.totals)
+    flat = jax.tree.map(lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]), _joined(snapshots, slice(None)))
+    # With the snapshots centred on the means of all draws, a prediction agrees with the coefficients shown.
+    flat = flat._replace(
+        parameters=flat.parameters._replace(beta=_centred(flat.parameters.beta, whole.beta.mean((0, 1)))),
+        groups=tuple(map(_centred, flat.groups, means.groups)),
+        processes=tuple(map(_centred, flat.processes, means.processes)),
+    )
+    basis = jax.device_get(problem.gaps.basis) if problem.gaps else None
+    return Run(named, whole.beta, found, means, flat, basis, float(problem.data.scale))
+
+
+def _centred(snapshots: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    return snapshots - snapshots.mean(0) + mean

@@ -1,0 +1,275 @@
+"""The fits that ``jm.bayes`` returns."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import InputError, check_between, check_choice, listing
+from jaxmiss.models.bayes import prediction
+from jaxmiss.models.bayes.encoding import Encoded
+from jaxmiss.models.bayes.posterior import Mixing, Run
+from jaxmiss.models.fit import Fit
+from jaxmiss.report import bayes_plots, fit_plots
+from jaxmiss.tables.frames import Columns, as_frame, kind, select
+
+INTERVALS = {"non_outlying": "non-outlying row", "mixture": "any row", "mean": "mean"}
+
+
+def summarise(draws: np.ndarray, index: Any, alpha: float = 0.05) -> pd.DataFrame:
+    """The posterior mean, standard deviation and central interval of each column of `draws`."""
+    low, high = np.quantile(draws, [check_between("alpha", alpha, 0, 1) / 2, 1 - alpha / 2], axis=0)
+    columns = {"estimate": draws.mean(0), "std_error": draws.std(0, ddof=1), "conf_low": low, "conf_high": high}
+    return pd.DataFrame(columns, index=index)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RobustFit(Fit):
+    """What the posterior and its mode have in common. `params` holds the regression coefficients."""
+
+    errors: str
+    _encoded: Encoded
+    _outlying: np.ndarray  # of the rows used
+    _fitted: np.ndarray
+
+    def _per_row(self, values: np.ndarray, name: str) -> pd.Series:
+        encoded, whole = self._encoded, np.full(len(self._encoded.frame), np.nan)
+        whole[encoded.used] = np.where(np.isnan(encoded.y), np.nan, values[: encoded.n])
+        return pd.Series(whole, index=encoded.frame.index, name=name)
+
+    @property
+    def outlier_probability(self) -> pd.Series:
+        """For EH errors, that of the heavy component; for others, of an error beyond 3 sigma. NaN in unused rows."""
+        return self._per_row(self._outlying, "outlier_probability")
+
+    @property
+    def fittedvalues(self) -> pd.Series:
+        """Each row's expected response. Unlike `predict`, it lets the row's own response inform its gaps."""
+        return self._per_row(self._fitted[: self._encoded.n] + self._encoded.offset, "fitted")
+
+    @property
+    def resid(self) -> pd.Series:
+        return (self._encoded.response - self.fittedvalues).rename("residual")
+
+    def _rows(self, data: Any, width: int, predict: Callable[[pd.DataFrame], Any]) -> tuple[np.ndarray, pd.Index]:
+        """`predict` on `data`, or on those of the fit's own rows that allow it."""
+        encoded = self._encoded
+        frame = encoded.frame if data is None else as_frame(data).rename(columns=str)
+        needed = [*encoded.formula.covariates, *(name for place in encoded.places for name in place.names)]
+        select(frame.columns, list(dict.fromkeys(needed)) or None)
+        possible, values = prediction.predictable(encoded, frame), np.full((width, len(frame)), np.nan)
+        if data is not None:
+            if not possible.all():
+                names = [name for name in needed if frame[name].isna().any() and name not in encoded.fixed.incomplete]
+                raise InputError(f"The rows have gaps in {listing(names)}, of which the fit has no model. Fill them.")
+            return predict(frame), frame.index
+        values[:, encoded.used] = predict(frame.loc[encoded.used])
+        if (rest := possible & ~encoded.used).any():
+            with suppress(InputError):  # rows without a response may hold levels that the fit never saw
+                values[:, rest] = predict(frame.loc[rest])
+        return values, frame.index
+
+    def _means(self, frame: pd.DataFrame) -> np.ndarray:
+        fixed = self._encoded.fixed
+        matrix = fixed.matrix(fixed.read(frame), len(frame))
+        return np.nan_to_num(self._estimates) @ matrix + self._encoded.other_columns(frame, matrix)[0]
+
+    def predict(self, data: Any = None) -> pd.Series:
+        """The expected response, averaged over each row's gaps. A group that the fit never saw has effect zero.
+
+        By default the rows are those given to the fit, with or without a response.
+        """
+        values, index = self._rows(data, 1, self._means)
+        return pd.Series(values.ravel(), index=index, name="prediction")
+
+    def _band(self, frame: pd.DataFrame) -> pd.DataFrame:
+        return self.predict(frame).to_frame()
+
+    def _fit_panel(self) -> fit_plots.Panel:
+        """The response against time, or the only covariate, or else the fitted values."""
+        encoded, chance = self._encoded, self.outlier_probability.to_numpy()
+        frame, covariates = encoded.frame, encoded.formula.covariates
+        y = pd.Series(encoded.response, name=encoded.formula.fixed.response_text)
+        if [place.kind for place in encoded.places] == ["level"] and not encoded.factors:
+            place = encoded.places[0]
+            times, band = place.read(frame)[:, 0], self._band(None)
+            x = pd.to_datetime(times, unit="D") if getattr(place, "dated", False) else times
+            x = pd.Series(x, name=place.names[0])
+            return partial(bayes_plots.curve, x=x, y=y, chance=chance, band=band.set_axis(x).sort_index())
+        if len(covariates) == 1 and kind(frame[covariates[0]]) == "number" and not encoded.places + encoded.factors:
+            x = frame[covariates[0]].astype(float)
+            if len(used := x[encoded.used].dropna().unique()) > 2:
+                grid = pd.DataFrame({x.name: np.unique(np.quantile(used, np.linspace(0, 1, 200), method="nearest"))})
+                band = self._band(grid).set_axis(grid[x.name])
+                return partial(bayes_plots.curve, x=x, y=y, chance=chance, band=band)
+        x = self.fittedvalues.rename("Fitted value")
+        line = pd.DataFrame({"prediction": [x.min(), x.max()]}, index=[x.min(), x.max()])
+        return partial(bayes_plots.curve, x=x, y=y, chance=chance, band=line)
+
+    def _panels(self) -> list[fit_plots.Panel]:
+        table = self.tidy()
+        slopes = table.drop("Intercept", errors="ignore") if len(table) > 1 else table
+        outliers = partial(bayes_plots.outliers, chance=self.outlier_probability)
+        return [self._fit_panel(), outliers, partial(fit_plots.forest, table=slopes, zero=len(table) > 1)]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ModeFit(RobustFit):
+    """The posterior mode, with an M-estimator's standard errors. `llf` is the log-likelihood there."""
+
+    iterations: int
+    _components: dict[str, float]
+
+    @property
+    def components(self) -> pd.DataFrame:
+        """sigma and s."""
+        return pd.Series(self._components, name="estimate").rename_axis("term").to_frame()
+
+    def _facts(self) -> dict[str, Any]:
+        return super()._facts() | self._components
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class BayesFit(RobustFit):
+    """`params` and `bse` are posterior means and standard deviations, and intervals are central posterior ones."""
+
+    _run: Run
+
+    @property
+    def _beta(self) -> np.ndarray:
+        return np.where(self._encoded.keep, self._run.beta.reshape(-1, len(self.terms)), np.nan)
+
+    @property
+    def pvalues(self) -> pd.Series:
+        """Twice the posterior probability of the less likely sign, and never less than the draws can resolve."""
+        fewer = np.minimum((self._beta > 0).sum(0), (self._beta < 0).sum(0))
+        chance = np.minimum(2 * (fewer + 1) / (len(self._beta) + 1), 1)
+        return self._series(np.where(self._encoded.keep, chance, np.nan), "p_value")
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Central posterior intervals of probability 1 - `alpha`."""
+        return summarise(self._beta, self.params.index, alpha)[["conf_low", "conf_high"]]
+
+    @property
+    def components(self) -> pd.DataFrame:
+        """The other parameters: sigma, s, the tail's, and the latent effects' scales."""
+        run = self._run
+        draws = np.column_stack([values.ravel() for values in run.draws.values()])
+        mixing = {name: values[len(self.terms) :] for name, values in zip(Mixing._fields, run.mixing, strict=True)}
+        return summarise(draws, pd.Index(run.draws, name="term")).assign(median=np.median(draws, 0), **mixing)
+
+    @property
+    def draws(self) -> pd.DataFrame:
+        """The coefficients and components after each sweep, indexed by chain and draw."""
+        index = pd.MultiIndex.from_product(map(range, self._run.beta.shape[:2]), names=["chain", "draw"])
+        values = np.column_stack([self._beta, *(values.ravel() for values in self._run.draws.values())])
+        return pd.DataFrame(values, index=index, columns=[*self.terms, *self._run.draws])
+
+    def random_effects(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Each group's effects, indexed by grouping, group and term."""
+        parts = {}
+        for factor, effects in zip(self._encoded.factors, self._run.snapshots.groups, strict=True):
+            groups = factor.grouping.levels.to_flat_index()
+            draws = effects[:, :, : len(groups)].transpose(0, 2, 1).reshape(len(effects), -1)
+            parts[factor.grouping.name] = summarise(draws, pd.MultiIndex.from_product([groups, factor.names]), alpha)
+        if not parts:
+            raise InputError("This fit has no random effects. Add some to the formula, as in (1 | id).")
+        return pd.concat(parts).rename_axis(["grouping", "group", "term"])
+
+    def _process(self, level: bool, alpha: float) -> pd.DataFrame:
+        for place, values in zip(self._encoded.places, self._run.snapshots.processes, strict=True):
+            if (place.kind == "level") == level:
+                start = self._run.snapshots.parameters.beta[:, :1] * (level and self._encoded.model.intercept)
+                return summarise(start + values[:, : place.count], place.labels(), alpha)
+        raise InputError(f"This fit has no such effect. Give jm.bayes its {'time' if level else 'spatial'} argument.")
+
+    def spatial_effect(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The spatial effect at each place."""
+        return self._process(False, alpha)
+
+    def level(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The level at each time, the intercept included."""
+        return self._process(True, alpha)
+
+    def _means(self, frame: pd.DataFrame) -> np.ndarray:
+        return prediction.means(self._encoded, self._run, frame)
+
+    def predict_interval(self, data: Any = None, alpha: float = 0.05, kind: str = "non_outlying") -> pd.DataFrame:
+        """`predict` with posterior predictive limits, and a column `interval` that says what they are for.
+
+        With EH errors they are for a row that is not an outlier, unless `kind` is ``"mixture"``; other errors have
+        no such distinction. ``"mean"`` gives the expected response's limits.
+        """
+        check_choice("kind", kind, INTERVALS)
+        encoded, alpha = self._encoded, check_between("alpha", alpha, 0.001 - 1e-12, 1)
+        values, index = self._rows(data, 3, lambda rows: prediction.intervals(encoded, self._run, rows, alpha, kind))
+        label = INTERVALS["mixture" if kind == "non_outlying" and self.errors != "eh" else kind]
+        table = pd.DataFrame(values.T, index=index, columns=["prediction", "low", "high"])
+        return table.assign(interval=f"{100 * (1 - alpha):g}%, {label}")
+
+    def bootstrap(self, n: int = 1000, seed: int = 0) -> pd.DataFrame:
+        """The posterior means of a short chain on each of `n` resamples of the rows."""
+        if self._resampler is None:
+            raise InputError("Rows that share a latent effect cannot be resampled. Use the posterior's .draws.")
+        return super().bootstrap(n, seed)
+
+    def to_arviz(self) -> Any:
+        """The draws and the observed response, as ArviZ's ``InferenceData`` (from ArviZ 1 on, a ``DataTree``)."""
+        try:
+            import arviz
+        except ImportError:
+            raise ImportError('to_arviz needs ArviZ: pip install "jaxmiss[arviz]".') from None
+        encoded = self._encoded
+        groups = {
+            "posterior": {"beta": self._run.beta[..., encoded.keep]}
+            | {name.replace("/", "_"): values.copy() for name, values in self._run.draws.items()},
+            "observed_data": {"y": encoded.response[self.outlier_probability.notna().to_numpy()]},
+        }
+        names = {"coords": {"term": np.array(self.terms)[encoded.keep]}, "dims": {"beta": ["term"], "y": ["row"]}}
+        old = arviz.__version__.startswith("0.")
+        return arviz.from_dict(**groups, **names) if old else arviz.from_dict(groups, **names)
+
+    def _facts(self) -> dict[str, Any]:
+        groups = {f"groups of {f.grouping.name}": f.grouping.count for f in self._encoded.factors}
+        return {"rows": self.nobs, **groups, "chains": self._run.beta.shape[0], "draws each": self._run.beta.shape[1]}
+
+    def _table(self) -> pd.DataFrame:
+        columns = ["estimate", "std_error", "conf_low", "conf_high", "r_hat", "ess"]
+        table = pd.concat([self.tidy()[columns], self.components[columns]])
+        return table.assign(ess=table["ess"].round(), r_hat=table["r_hat"].map("{:.3f}".format, na_action="ignore"))
+
+    def _band(self, frame: pd.DataFrame | None) -> pd.DataFrame:
+        return self.predict_interval(frame)
+
+    def _series_of(self, position: int) -> np.ndarray:
+        return [*np.moveaxis(self._run.beta, -1, 0), *self._run.draws.values()][position]
+
+    def _trace(self, position: int, remark: str = "") -> fit_plots.Panel:
+        name, mixing = [*self.terms, *self._run.draws][position], self._run.mixing
+        title = f"{remark}{name}: R-hat {mixing.r_hat[position]:.3f}, ESS {mixing.ess[position]:.0f}"
+        return partial(bayes_plots.trace, draws=self._series_of(position), title=title)
+
+    def _panels(self) -> list[fit_plots.Panel]:
+        panels = [
+            *super()._panels(),
+            self._trace(int(np.nan_to_num(self._run.mixing.ess, nan=np.inf).argmin()), "Slowest, "),
+        ]
+        if self._encoded.places and self._encoded.places[0].kind != "level":
+            panels.append(partial(bayes_plots.surface, effect=self.spatial_effect()["estimate"]))
+        return panels
+
+    def plot(self) -> Any:
+        """The fit, the outlier probabilities, the coefficients, the slowest trace, and any spatial effect."""
+        panels = self._panels()
+        return bayes_plots.grid(self.title, panels, columns=2 if len(panels) == 4 else 3, height=3.8)
+
+    def plot_traces(self, terms: Columns = None) -> Any:
+        """The chains of the named coefficients and components; by default of all, or the 24 that mix most slowly."""
+        names = [*self.terms, *self._run.draws]
+        slowest = sorted(np.argsort(self._run.mixing.ess)[: min(24, np.isfinite(self._run.mixing.ess).sum())])
+        chosen = slowest if terms is None else [names.index(str(name)) for name in select(names, terms, "term")]
+        return bayes_plots.grid(self.title, list(map(self._trace, chosen)), columns=3, height=1.9)
