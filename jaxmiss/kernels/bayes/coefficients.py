@@ -5,8 +5,10 @@ c | t is exponential with rate 1 / t^2 + 1 / A^2 (Makalic and Schmidt). That ser
 beta_k ~ N(0, sigma^2 tau^2 lambda_k^2).
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -65,8 +67,8 @@ def cross_products(x: Array, weight: Array, residual: Array) -> Array:
     return jnp.column_stack([(x * weight) @ x.T, x @ (weight * residual)])
 
 
-def solve_with_noise(precision: Array, target: Array, normals: Array) -> tuple[Array, Array]:
-    """precision^-1 target, and a draw from N(0, precision^-1) made from `normals`.
+def solve_with_noise(precision: Array, target: Array, normals: Array) -> tuple[Array, Array, Array]:
+    """precision^-1 target, a draw from N(0, precision^-1) made from `normals`, and the precision's log-determinant.
 
     Gauss-Jordan elimination is Cholesky's method and both substitutions in one loop, the noise entering each row as it
     becomes the pivot. Unlike LAPACK it can run on every core at once.
@@ -76,32 +78,62 @@ def solve_with_noise(precision: Array, target: Array, normals: Array) -> tuple[A
         root = jnp.linalg.cholesky(precision)
         halfway = jnp.stack([solve_triangular(root, target, lower=True), normals], axis=1)
         mean, noise = solve_triangular(root, halfway, lower=True, trans=1).T
-        return mean, noise
+        return mean, noise, 2 * jnp.log(jnp.diagonal(root)).sum()
 
-    def pivot(a: Array, j: Array | int) -> tuple[Array, Array]:
+    def pivot(a: Array, j: Array | int) -> tuple[Array, Array, Array]:
         row = lax.dynamic_index_in_dim(a, j, 0, keepdims=False)
         value, z = (lax.dynamic_index_in_dim(v, j, 0, keepdims=False) for v in (row, normals))
         row = jnp.where(np.arange(k + 2) == k + 1, z * jnp.sqrt(value), row) / value
-        return row, lax.dynamic_index_in_dim(a, j, 1, keepdims=False)
+        return row, lax.dynamic_index_in_dim(a, j, 1, keepdims=False), value
 
-    def eliminate(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        a, row, column = state
+    def eliminate(j: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        a, logdet, row, column, value = state
         a = jnp.where(np.arange(k)[:, None] == j, row, a - column[:, None] * row)
-        return a, *pivot(a, j + 1)
+        return a, logdet + jnp.log(value), *pivot(a, j + 1)
 
     a = jnp.column_stack([precision, target, target])
-    solved = lax.fori_loop(0, k, eliminate, (a, *pivot(a, 0)))[0]
-    return solved[:, k], solved[:, k + 1]
+    solved, logdet, *_ = lax.fori_loop(0, k, eliminate, (a, jnp.zeros(()), *pivot(a, 0)))
+    return solved[:, k], solved[:, k + 1], logdet
 
 
-def step(normals: Array, gram: Array, prior: Array, beta: Array, correlation: Array | float) -> Array:
-    """The change in `beta`, from the weighted cross-products of the model matrix with itself and the residual.
+class Conditional(NamedTuple):
+    """Of the change in the coefficients."""
 
-    The new value has the given `correlation` with the old about the conditional mean. A negative one is Adler's
-    over-relaxation, which cancels the autocorrelation that the weights cause. Working with changes lets the small
-    ridge that guards against rounding slow a step without biasing the draws.
+    mean: Array
+    noise: Array
+    log_evidence: Array  # the response's log density with the coefficients integrated out, up to a constant
+
+    def change(self, correlation: Array | float) -> Array:
+        """A draw with which the new coefficients have that correlation with the old, about the conditional mean.
+
+        A negative one is Adler's over-relaxation, which cancels the autocorrelation that the weights cause.
+        """
+        return (1 - correlation) * self.mean + jnp.sqrt(1 - correlation**2) * self.noise
+
+
+def conditional(normals: Array, gram: Array, prior: Array, beta: Array) -> Conditional:
+    """From the weighted cross-products of the model matrix with itself and the residual, and the prior's precision.
+
+    Working with changes lets the small ridge that guards against rounding slow a step without moving its target.
     """
     k = len(beta)
-    precision = gram[:k, :k] + jnp.diag(prior + 1e-14 * jnp.trace(gram[:k, :k]))
-    mean, noise = solve_with_noise(precision, gram[:k, k] - prior * beta, normals)
-    return (1 - correlation) * mean + jnp.sqrt(1 - correlation**2) * noise
+    precision, target = gram[:k, :k] + jnp.diag(prior + 1e-14 * jnp.trace(gram[:k, :k])), gram[:k, k] - prior * beta
+    mean, noise, logdet = solve_with_noise(precision, target, normals)
+    volume = jnp.log(jnp.where(prior > 0, prior, 1.0)).sum() - logdet
+    return Conditional(mean, noise, (volume + target @ mean - prior @ beta**2) / 2)
+
+
+def move_overall(
+    noise: Noise, state: Shrinkage, given: Callable[[Shrinkage], Conditional]
+) -> tuple[Shrinkage, Conditional, Array]:
+    """A Metropolis step in tau with the coefficients integrated out, since many small ones would hold it fast.
+
+    Returns the scales, the coefficients' conditional, and whether tau moved, which makes the old coefficients stale.
+    """
+    length = 3.0 * 0.1 ** noise.uniform()  # a random length suits few signals and many
+    squares = state.overall * jnp.exp(jnp.array([0.0, 1.0]) * length * noise.normal())
+    both = jax.vmap(lambda overall: given(state._replace(overall=overall)))(squares)
+    targets = both.log_evidence + jnp.log(squares) / 2 - jnp.log1p(squares)
+    moved = -noise.exponential() < targets[1] - targets[0]
+    overall, chosen = jax.tree.map(lambda a: jnp.where(moved, a[1], a[0]), (squares, both))
+    return state._replace(overall=overall), chosen, moved

@@ -87,7 +87,7 @@ def collapse(
         cov, mixing = _covariance(noise, grouping, layout, effects._replace(values=values), precision)
         information = (own * values[:, None] * values[None]).sum(-1) + 2 * jnp.diag(mixing)
         target = (jnp.einsum("aig,i->ag", cross, residual) * values).sum(-1)
-        factor = sum(solve_with_noise(information, target, noise.normal(q)), jnp.zeros(q))
+        factor = jnp.add(*solve_with_noise(information, target, noise.normal(q))[:2])
         values = jnp.where(layout.informed, values, linalg.transform(linalg.cholesky(cov), normals))
         return Effects(values * factor[:, None], cov * jnp.outer(factor, factor))
 

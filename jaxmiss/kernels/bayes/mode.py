@@ -110,7 +110,7 @@ def posterior_mode(
             share = jnp.where(state.robust, share, _share_step(share, rows.outlying, seen, priors))
         weight = seen * jnp.where(state.robust, 2 / (1 + size * size), rows.weight)
         gram = coefficients.cross_products(x, weight, residual) / variance
-        change = coefficients.step(jnp.zeros_like(prior), gram, prior, state.beta, 0.0)
+        change = coefficients.conditional(jnp.zeros_like(prior), gram, prior, state.beta).mean
         residual -= change @ x
         variance = jnp.maximum((2 * rate + (weight * residual) @ residual) / (2 * shape + n), standard.least_variance)
         robust = state.robust & (jnp.abs(variance / state.variance - 1) > 0.01) & (state.count < ROBUST_STEPS)

@@ -5,7 +5,7 @@ sqrt(D), have covariance B = I + sqrt(D) K sqrt(D). B is well conditioned howeve
 Cholesky's method in space and by the Kalman filter in time.
 
 The process's standard deviation, its range and sigma trade off against each other, and given the process itself they
-could hardly move. So they take one Metropolis step together with the process integrated out, from a proposal that is
+could hardly move. So they take Metropolis steps together with the process integrated out, from a proposal that is
 tuned during the warm-up (Vihola's robust adaptive Metropolis).
 """
 
@@ -24,6 +24,7 @@ from jaxmiss.kernels.bayes.problem import Conditions, Sites
 NUGGET = 1e-8  # the share of the spatial variance that is independent between sites
 TYPICAL_RANGE = 0.25  # the log-normal prior's median, in the unit of the positions; its log has standard deviation 1
 ACCEPTANCE = 0.3
+STEPS, TIME_STEPS = 5, 2  # Metropolis steps per sweep, in space and in time
 CORRELATIONS: dict[str, Callable[[Any, Any], Any]] = {  # of the distance over the range
     "gaussian": lambda d, xp: xp.exp(-d * d / 2),
     "matern": lambda d, xp: (1 + 3**0.5 * d) * xp.exp(-(3**0.5) * d),
@@ -41,6 +42,13 @@ class _Factor(NamedTuple):
     whitened: Array  # (k + 1, sites): the scaled means, times a square root of B's inverse
     logdet: Array
     parts: tuple[Array, ...]  # what a draw needs
+
+
+class _Walk(NamedTuple):
+    logs: Array  # of sigma, then as in `Process`
+    target: Array
+    factor: _Factor
+    proposal: Array
 
 
 def distances(a: Any, b: Any) -> Any:
@@ -130,15 +138,23 @@ def collapse(
         square = within[-1, -1] * jnp.exp(-2 * logs[0]) + found.whitened[-1] @ found.whitened[-1]
         return _log_prior(logs, given) - given.data.count * logs[0] - (square + found.logdet) / 2, found
 
-    here, direction = jnp.append(jnp.log(given.variance) / 2, state.logs), noise.normal(len(state.proposal))
-    move = state.proposal @ direction
-    candidates = jnp.stack([here, here + move])
-    targets, both = jax.vmap(evaluate)(candidates)
-    chance = jnp.nan_to_num(jnp.exp(jnp.minimum(targets[1] - targets[0], 0.0)))
-    accepted = (noise.uniform() < chance) & (jnp.exp(2 * candidates[1, 0]) >= given.data.least_variance)
-    logs, found = jax.tree.map(lambda a: jnp.where(accepted, a[1], a[0]), (candidates, both))
-    stretch = (jnp.sqrt(1 + gain * (chance - ACCEPTANCE)) - 1) / (direction @ direction)
-    proposal, variance = state.proposal + stretch * jnp.outer(move, direction), jnp.exp(2 * logs[0])
+    def metropolis(walk: _Walk, inputs: tuple[Array, Array, Array]) -> tuple[_Walk, None]:
+        real, direction, uniform = inputs
+        move = real * walk.proposal @ direction
+        target, found = evaluate(walk.logs + move)
+        allowed = jnp.exp(2 * (walk.logs + move)[0]) >= given.data.least_variance
+        chance = allowed * jnp.nan_to_num(jnp.exp(jnp.minimum(target - walk.target, 0.0)))
+        stretch = (jnp.sqrt(1 + gain * (chance - ACCEPTANCE)) - 1) / (direction @ direction)
+        new = _Walk(walk.logs + move, target, found, walk.proposal)
+        walk = jax.tree.map(lambda a, b: jnp.where(~real | (uniform < chance), a, b), new, walk)
+        return walk._replace(proposal=walk.proposal + stretch * jnp.outer(move, direction)), None
+
+    # The first step goes nowhere. It evaluates the current values, with the code that the others need anyway.
+    here, count = jnp.append(jnp.log(given.variance) / 2, state.logs), 1 + (TIME_STEPS if kind == "level" else STEPS)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(evaluate, here))
+    inputs = jnp.arange(count) > 0, noise.normal(count, len(here)), noise.uniform(count)
+    logs, _, found, proposal = lax.scan(metropolis, _Walk(here, *blank, state.proposal), inputs)[0]
+    variance = jnp.exp(2 * logs[0])
 
     def finish(residual: Array) -> Process:
         return Process((_draw_time if kind == "level" else _draw_space)(noise, found, residual), logs[1:], proposal)

@@ -164,8 +164,17 @@ def _draw_means(
 
     def move(state: State, gram: Array, correlation: Array | float) -> tuple[State, Array]:
         """New coefficients, and the combination of the columns that is now the residual."""
-        prior = coefficients.prior_precision(model, problem.priors, state.shrinkage, state.variance, data.free)
-        change = coefficients.step(noise.normal(len(prior)), gram, prior, state.beta, correlation)
+        normals = noise.normal(len(state.beta))
+
+        def given(scales: coefficients.Shrinkage) -> coefficients.Conditional:
+            prior = coefficients.prior_precision(model, problem.priors, scales, state.variance, data.free)
+            return coefficients.conditional(normals, gram, prior, state.beta)
+
+        if model.prior == "horseshoe":
+            scales, found, moved = coefficients.move_overall(noise, state.shrinkage, given)
+            state, change = state._replace(shrinkage=scales), found.change(~moved * correlation)
+        else:
+            change = given(state.shrinkage).change(correlation)
         return state._replace(beta=state.beta + change), jnp.append(-change, 1.0)
 
     effects, grouped, smooth = _effects(problem, layouts, state), list(state.groups), list(state.processes)
@@ -203,7 +212,7 @@ def _sweep(
         noise, model, problem.priors, state.errors, residual / jnp.sqrt(state.variance), data.seen, robust
     )
     state = _draw_scales(noise, model, problem, state._replace(errors=rows), (rows.weight * residual) @ residual)
-    gain = (at < warmup) * jnp.minimum(1.0, 6 / jnp.sqrt(at + 1.0))
+    gain = (at < warmup) * jnp.minimum(1.0, 3 / jnp.sqrt(at + 1.0))
     return _draw_means(noise, model, problem, state, regressors, ~robust * errors.relaxation(model, rows), gain)
 
 

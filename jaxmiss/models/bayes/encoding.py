@@ -205,7 +205,8 @@ class Encoded:
         pairs = []
         for i, outer in enumerate(self.factors):
             for j, inner in enumerate(self.factors):
-                if i != j and inner.grouping.parents(outer.grouping) is not None:
+                cells = outer.grouping.codes * inner.grouping.count + inner.grouping.codes
+                if i != j and len(np.unique(cells)) == inner.grouping.count:
                     # Slopes are the same columns in both only if both standardise them alike.
                     alike = (outer.names, outer.blocks) == (inner.names, inner.blocks)
                     shared = range(len(outer.names) if alike else outer.names[0] == inner.names[0] == "Intercept")

@@ -66,11 +66,12 @@ def _check_range(encoded: Encoded, scale: float | None) -> None:
         raise InputError(f"scale = {scale:g} is out of all proportion to the response's spread, {typical:g}.")
 
 
-def _sigma_advice(encoded: Encoded, priors: Priors, sigma: Any) -> list[str]:
-    if np.mean(sigma <= priors.least_sigma * (1 + 1e-9)) > 0.05:
+def _sigma_advice(encoded: Encoded, priors: Priors, components: dict[str, Any]) -> list[str]:
+    sigma, share = components["sigma"], np.median(components.get("s", 0.0))
+    if priors.least_sigma != 0 and (np.mean(sigma <= priors.least_sigma * (1 + 1e-9)) > 0.05 or share > 0.8):
         return [
-            "The response has so few values that sigma fell to their rounding error, and rows off the commonest "
-            "count as outliers. Use errors='normal'."
+            "The response has so many ties that the fit clings to them, and counts the other rows as outliers. "
+            "Use errors='normal'."
         ]
     if np.median(sigma) < 1e-9 * _spread(encoded.y)[0]:
         return ["Many rows fit exactly, so sigma fell to zero and every other row counts as an outlier."]
@@ -124,10 +125,10 @@ def _mode(encoded: Encoded, priors: Priors) -> ModeFit:
     model, keep = encoded.model, encoded.keep
     check_has_mode(model)
     mode = jax.device_get(posterior_mode(model, encoded.data, priors))
-    advice = _sigma_advice(encoded, priors, mode.sigma)
+    components = {name: float(value) for name, value in posterior.components(encoded, priors, mode).items()}
+    advice = _sigma_advice(encoded, priors, components)
     status = max(int(mode.status), Status.UNRELIABLE * bool(advice))
     advice += ["The objective was still changing. Use method='gibbs'."] * int(status == Status.NOT_CONVERGED)
-    components = {name: float(value) for name, value in posterior.components(encoded, priors, mode).items()}
     return ModeFit(
         **_shared_fields(encoded, priors, True),
         status=status_label(status, advice),
@@ -149,14 +150,14 @@ def _posterior(encoded: Encoded, priors: Priors, run: posterior.Run) -> BayesFit
     beta = run.beta.reshape(-1, k)
     status, advice = _mixing_advice([*encoded.terms, *run.draws], run)
     with np.errstate(all="ignore"):
-        doubts = _sigma_advice(encoded, priors, run.draws["sigma"]) + _tail_advice(encoded.terms, beta)
+        doubts = _sigma_advice(encoded, priors, run.draws) + _tail_advice(encoded.terms, beta)
         beta = np.where(keep, beta, np.nan)
         covariance = np.atleast_2d(np.cov(beta.T))
     notes = list(encoded.notes)
     for place in encoded.places:
         if place.kind == "level":
-            step = f"{place.unit:g}{' days' * getattr(place, 'dated', False)}"
-            notes.append(f"The level starts at the intercept, and sd[level] is per {step} of {place.names[0]!r}.")
+            step = f"{place.unit:g}{' day(s)' * getattr(place, 'dated', False)}"
+            notes.append(f"The level starts at the intercept, and sd[level] is per step of {step} in {place.names[0]!r}.")
     return BayesFit(
         **_shared_fields(encoded, priors, False),
         status=status_label(max(status, Status.UNRELIABLE * bool(doubts)), doubts + advice),

@@ -13,7 +13,8 @@ from jaxmiss.errors import InputError, check_between, check_choice, listing
 from jaxmiss.models.bayes import prediction
 from jaxmiss.models.bayes.encoding import Encoded
 from jaxmiss.models.bayes.posterior import Mixing, Run
-from jaxmiss.models.fit import Fit
+from jaxmiss.models.contrasts import FormulaFit
+from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.report import bayes_plots, fit_plots
 from jaxmiss.tables.frames import Columns, as_frame, kind, select
 
@@ -28,13 +29,20 @@ def summarise(draws: np.ndarray, index: Any, alpha: float = 0.05) -> pd.DataFram
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class RobustFit(Fit):
+class RobustFit(FormulaFit):
     """What the posterior and its mode have in common. `params` holds the regression coefficients."""
 
     errors: str
     _encoded: Encoded
     _outlying: np.ndarray  # of the rows used
     _fitted: np.ndarray
+
+    @property
+    def _hypotheses(self) -> Hypotheses:
+        encoded, fixed = self._encoded, self._encoded.fixed
+        columns = fixed.read(encoded.frame.loc[encoded.used])
+        values = {name: np.where(np.isnan(v), fixed._typical[name], v) for name, v in columns.items()}
+        return Hypotheses(fixed.design, fixed.state[0], fixed.columns, encoded.keep, values, fixed.coder.levels, encoded.n)
 
     def _per_row(self, values: np.ndarray, name: str) -> pd.Series:
         encoded, whole = self._encoded, np.full(len(self._encoded.frame), np.nan)
@@ -169,16 +177,25 @@ class BayesFit(RobustFit):
         values = np.column_stack([self._beta, *(values.ravel() for values in self._run.draws.values())])
         return pd.DataFrame(values, index=index, columns=[*self.terms, *self._run.draws])
 
-    def random_effects(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Each group's effects, indexed by grouping, group and term."""
-        parts = {}
-        for factor, effects in zip(self._encoded.factors, self._run.snapshots.groups, strict=True):
-            groups = factor.grouping.levels.to_flat_index()
-            draws = effects[:, :, : len(groups)].transpose(0, 2, 1).reshape(len(effects), -1)
-            parts[factor.grouping.name] = summarise(draws, pd.MultiIndex.from_product([groups, factor.names]), alpha)
-        if not parts:
+    def effect_intervals(self, grouping: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """The posterior of each group's random effects. `grouping` defaults to the formula's first."""
+        names = [factor.grouping.name for factor in self._encoded.factors]
+        if not names:
             raise InputError("This fit has no random effects. Add some to the formula, as in (1 | id).")
-        return pd.concat(parts).rename_axis(["grouping", "group", "term"])
+        check_choice("grouping", grouping or names[0], names)
+        which = names.index(grouping or names[0])
+        factor, effects = self._encoded.factors[which], self._run.snapshots.groups[which]
+        groups = factor.grouping.levels
+        draws = effects[:, :, : len(groups)].transpose(0, 2, 1).reshape(len(effects), -1)
+        table = summarise(draws, groups.repeat(len(factor.names)), alpha)
+        return table.set_index(pd.Index(factor.names * len(groups), name="term"), append=True)
+
+    def random_effects(self, grouping: str | None = None) -> pd.DataFrame:
+        """Their posterior means, with a row per group and a column per effect."""
+        means = self.effect_intervals(grouping)["estimate"]
+        terms = means.index.unique("term")
+        groups = means.index.droplevel("term")[:: len(terms)]
+        return pd.DataFrame(means.to_numpy().reshape(-1, len(terms)), groups, list(terms), copy=True)
 
     def _process(self, level: bool, alpha: float) -> pd.DataFrame:
         for place, values in zip(self._encoded.places, self._run.snapshots.processes, strict=True):
