@@ -12,7 +12,7 @@ import numpy as np
 from scipy import stats
 
 from jaxmiss.kernels.bayes import gaps, sampler
-from jaxmiss.kernels.bayes.problem import Data, Grouping, Groups, Model, Nesting, Priors, Sites
+from jaxmiss.kernels.bayes.problem import Data, Grouping, Groups, Model, Nesting, Priors, Shared, Sites
 from jaxmiss.kernels.numerics.scaling import Scaling
 from jaxmiss.kernels.regression import model as joint
 
@@ -53,6 +53,7 @@ CASES = {
     "normal, uncorrelated slopes": Model("normal", False, "normal", False, (Grouping(8, (0, 1)),)),
     "EH, horseshoe, groups, space": Model("eh", False, "horseshoe", False, (Grouping(4),), processes=("matern",)),
     "EH, gaps in a product": _with_gaps(False, errors="eh"),
+    "normal, gaps in groups": _with_gaps(True, errors="normal", groups=(Grouping(8),), shared=Shared(0, (0,), (0,))),
 }
 
 
@@ -91,17 +92,28 @@ def _process(rng, kind, index, truth):
     return values[index]
 
 
-def _covariates(rng, model, truth):
-    logits = np.r_[0, 5 * rng.normal(size=2)]
-    codes = rng.choice(3, N, p=np.exp(logits) / np.exp(logits).sum())[None]
-    cov = stats.invwishart.rvs(3, 0.01 * np.eye(2), 1, rng)
+def _normal_covariates(rng, q, z):
+    cov = np.atleast_2d(stats.invwishart.rvs(q + 1, 0.01 * np.eye(q), 1, rng))
     root = np.linalg.cholesky(cov)
-    slopes = root @ rng.normal(size=(2, 3)) * 10
-    x = slopes @ np.vstack([np.ones(N), codes == 1, codes == 2]) + root @ rng.normal(size=(2, N))
-    truth |= {"logit": logits[1], "covariate mean": slopes[0, 0], "covariance": cov[1, 0]}
-    shown = np.where([ROWS % 4 == 0, ROWS % 6 == 0], np.nan, x), np.where(ROWS % 5 == 0, -1, codes)
+    slopes = root @ rng.normal(size=(q, len(z))) * 10
+    return slopes @ z + root @ rng.normal(size=(q, z.shape[1])), slopes, cov
+
+
+def _covariates(rng, model, truth):
+    """With `shared`, the category and x1 belong to six groups of four rows."""
+    logits, unit = np.r_[0, 5 * rng.normal(size=2)], ROWS // 4 if model.shared else ROWS
+    codes = rng.choice(3, unit.max() + 1, p=np.exp(logits) / np.exp(logits).sum())
+    z = np.vstack([codes >= 0, codes == 1, codes == 2]) * 1.0
+    x, slopes, cov = _normal_covariates(rng, 1 if model.shared else 2, z)
+    if model.shared:
+        own, slopes, cov = _normal_covariates(rng, 1, np.vstack([z[:1], x, z[1:]])[:, unit])
+        truth["shared covariate"], x = x[0, 0], np.vstack([x[:, unit], own])
+    else:
+        truth["logit"] = logits[1]
+    truth |= {"covariate slope": slopes[0, 1], "covariance": cov[-1, 0]}
+    shown = np.where([unit % 4 == 0, ROWS % 6 == 0], np.nan, x), np.where(unit % 5 == 0, -1, codes[None, unit])
     rows = joint.Data(np.zeros(N), np.ones(N), *shown, np.zeros((0, N)), np.zeros((0, N)))
-    return np.asarray(model.covariates.design(x, codes, None, None)), rows
+    return np.asarray(model.covariates.design(x, codes[None, unit], None, None)), rows
 
 
 def simulate(rng, model):
@@ -134,9 +146,14 @@ def _named(model, snapshots):
         named |= {f"group {g} effect {j}": effects[..., -1, j] for j in (0, -1)}
     for kind, own, values in zip(model.processes, p.processes, snapshots.processes, strict=True):
         named |= {f"{kind} {j}": own[..., j] for j in range(own.shape[-1])} | {f"{kind} value": values[..., 3]}
-    if theta := snapshots.covariates:
-        named |= {"logit": theta.categories[0][..., 0, 0], "covariate mean": theta.slopes[..., 0, 0]}
-        named["covariance"] = theta.cov[..., 1]
+    if kept := snapshots.covariates:
+        named |= {
+            "covariate slope": kept.theta.slopes[..., 0, 1],
+            "covariance": kept.theta.cov[..., -2 + bool(model.shared)],
+        }
+        named |= (
+            {"shared covariate": kept.x[..., 0, 0]} if model.shared else {"logit": kept.theta.categories[0][..., 0, 0]}
+        )
     return named
 
 
@@ -150,8 +167,8 @@ def ranks(model, count, stride, seed=0):
         problem, start = sampler.prepare(keys, model, data, priors)
         if model.covariates:  # the covariates' prior is in standardised units, and these were drawn in them
             basis = problem.gaps.basis._replace(x=Scaling(jnp.zeros(2), jnp.ones(2), jnp.ones(2, bool)))
-            problem = problem._replace(gaps=gaps.Layout(data.covariates, basis, problem.gaps.first))
-            first = jax.tree.map(lambda a: a[None], gaps.start(problem.gaps))
+            problem = problem._replace(gaps=gaps.Layout(data.covariates, basis))
+            first = jax.tree.map(lambda a: a[None], gaps.start(sampler._tiers(model, problem)))
             start = start._replace(state=start.state._replace(gaps=first))
         return _named(model, sampler.advance(model, problem, start, 0, (spare * stride, 0), spare + KEPT, stride)[2])
 

@@ -55,6 +55,12 @@ def contribution(layout: Layout, effects: Effects) -> Array:
     return (layout.z * effects.values[:, layout.index]).sum(0)
 
 
+def _sums(layout: Layout, a: Array, b: Array) -> Array:
+    """Each group's cross-products (i, j, groups) of `a` (i, n) and `b` (j, n)."""
+    sums = jax.ops.segment_sum(a.T[:, :, None] * b.T[:, None], layout.index, len(layout.informed))
+    return linalg.materialise(jnp.moveaxis(sums, 0, -1))
+
+
 def _covariance(
     noise: Noise, grouping: Grouping, layout: Layout, effects: Effects, precision: Array
 ) -> tuple[Array, Array]:
@@ -73,9 +79,7 @@ def collapse(
     The function takes the combination of the columns that is the new residual, and draws the effects and their cov.
     """
     q, weight = len(layout.z), given.weight / given.variance
-    both = jnp.concatenate([layout.z, given.columns]).T
-    sums = jax.ops.segment_sum((weight * layout.z).T[:, :, None] * both[:, None], layout.index, grouping.size)
-    sums = linalg.materialise(jnp.moveaxis(sums, 0, -1))
+    sums = _sums(layout, weight * layout.z, jnp.concatenate([layout.z, given.columns]))
     own, cross, precision = sums[:, :q], sums[:, q:], linalg.inverse(effects.cov)[0]
     posterior = linalg.materialise(linalg.inverse(own + precision[:, :, None])[0])
     solved = linalg.materialise(linalg.product(posterior, cross))
@@ -92,6 +96,14 @@ def collapse(
         return Effects(values * factor[:, None], cov * jnp.outer(factor, factor))
 
     return gram, finish
+
+
+def log_marginal(layout: Layout, effects: Effects, precision: Array, residual: Array) -> Array:
+    """Each group's log density with its effects integrated out, up to a constant. `residual` still holds them."""
+    q, both = len(layout.z), jnp.vstack([layout.z, residual])
+    sums = _sums(layout, precision * both, both)
+    posterior, logdet = linalg.inverse(sums[:q, :q] + linalg.inverse(effects.cov)[0][:, :, None])
+    return ((linalg.apply(posterior, sums[:q, q]) * sums[:q, q]).sum(0) - sums[q, q] - logdet) / 2
 
 
 def exchange(noise: Noise, pair: Nesting, layouts: tuple[Layout, ...], effects: list[Effects]) -> list[Effects]:

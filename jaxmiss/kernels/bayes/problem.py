@@ -37,6 +37,14 @@ class Nesting(NamedTuple):
     inner_effect: int
 
 
+class Shared(NamedTuple):
+    """The incomplete covariates that are constant within the groups of one grouping."""
+
+    grouping: int
+    continuous: tuple[int, ...]
+    categorical: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Model:
     """What is fixed at compile time."""
@@ -49,6 +57,7 @@ class Model:
     nested: tuple[Nesting, ...] = ()
     processes: tuple[str, ...] = ()  # "level", or the name of a spatial correlation function
     covariates: joint.Model | None = None  # the model of the incomplete covariates
+    shared: Shared | None = None
     linear_in_gaps: bool = False
 
 

@@ -1,15 +1,14 @@
 """The Gibbs sampler: one sweep through the blocks that the model has, in a ``lax.scan``, with chains under vmap.
 
-1. The missing covariates and their model (`gaps`).
+1. The rows' missing covariates and their model (`gaps`).
 2. The weights, s and the tail parameter (`errors`). A row without a response has weight zero.
-3. The horseshoe's scales, and sigma (`coefficients`).
+3. The horseshoe's scales, and sigma (`coefficients`). Then the missing covariates that groups share.
 4. For each latent effect in turn (`groups`, `processes`): the coefficients with that effect integrated out, then the
    effect. Without any, just the coefficients.
 
 The first sweeps of the warm-up use a Cauchy fit's weights, which carry a chain from the median to a robust fit.
 """
 
-import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -83,7 +82,7 @@ class Snapshot(NamedTuple):
     parameters: Parameters
     groups: tuple[Array, ...]
     processes: tuple[Array, ...]
-    covariates: Any  # the parameters of their model, if they have gaps
+    covariates: gaps.Kept | None
 
 
 class Posterior(NamedTuple):
@@ -95,6 +94,7 @@ class Posterior(NamedTuple):
     status: Array
 
 
+Tiers = tuple[gaps.Tier, gaps.GroupTier | None]
 Regressors = tuple[Array, list[groups.Layout]]  # the standardised model matrix, and the groups' layouts
 
 
@@ -121,14 +121,38 @@ def _fitted(problem: Problem, regressors: Regressors, state: State) -> Array:
     return sum(_effects(problem, regressors[1], state), state.beta @ regressors[0])
 
 
+def _tiers(model: Model, problem: Problem) -> Tiers | None:
+    if model.covariates is None or problem.gaps is None:
+        return None
+    rows, shared = gaps.Tier(model.covariates, problem.gaps, model.shared), model.shared
+    if shared is None:
+        return rows, None
+    index, size = problem.groups[shared.grouping].index, model.groups[shared.grouping].size
+    return rows, gaps.GroupTier(model.covariates, problem.gaps, shared, index, size)
+
+
 def _draw_gaps(
-    noise: Noise, model: Model, problem: Problem, sampler: gaps.Given, state: State
+    noise: Noise, model: Model, problem: Problem, tiers: Tiers, state: State, of_groups: bool
 ) -> tuple[State, Regressors]:
+    """The rows' covariates, or the groups'. After the groups', their effects are stale until drawn again."""
     assert state.gaps is not None
-    sampler = copy.copy(sampler)
-    sampler.misfit = lambda x, codes: problem.data.y - _fitted(problem, _rebuilt(model, problem, x, codes), state)
-    sampler.precision = problem.data.seen * state.errors.weight / state.variance
-    drawn = gaps.update(noise, sampler, state.gaps, model.linear_in_gaps)
+    precision = problem.data.seen * state.errors.weight / state.variance
+
+    def misfit(x: Array, codes: Array) -> Array:
+        return problem.data.y - _fitted(problem, _rebuilt(model, problem, x, codes), state)
+
+    def marginal(x: Array, codes: Array) -> Array:
+        assert model.shared is not None
+        layout, effects = (
+            _rebuilt(model, problem, x, codes)[1][model.shared.grouping],
+            state.groups[model.shared.grouping],
+        )
+        return groups.log_marginal(layout, effects, precision, misfit(x, codes) + groups.contribution(layout, effects))
+
+    if of_groups and tiers[1] is not None:
+        drawn = gaps.update_groups(noise, tiers[0], tiers[1], state.gaps, marginal)
+    else:
+        drawn = gaps.update_rows(noise, tiers[0], state.gaps, misfit, precision, model.linear_in_gaps)
     regressors = linalg.materialise(_rebuilt(model, problem, drawn.x, drawn.codes))
     return state._replace(gaps=drawn, fitted=_fitted(problem, regressors, state)), regressors
 
@@ -180,18 +204,19 @@ def _draw_means(
     effects, grouped, smooth = _effects(problem, layouts, state), list(state.groups), list(state.processes)
     if not effects:
         state = move(state, coefficients.cross_products(matrix, weight, residual) / state.variance, relax)[0]
-    for j, own in enumerate(effects):
-        columns, i = jnp.vstack([matrix, residual + data.seen * own]), j - len(grouped)
+    first = model.shared.grouping if model.shared else 0
+    for j in sorted(range(len(effects)), key=lambda j: j != first):
+        columns, i = jnp.vstack([matrix, residual + data.seen * effects[j]]), j - len(grouped)
         given = Conditions(columns, weight, state.variance, _variance_prior(model, problem, state), data)
         if i < 0:
             gram, draw_groups = groups.collapse(noise, model.groups[j], layouts[j], grouped[j], given)
-            state, combination = move(state, gram, 0.0 if j else relax)
+            state, combination = move(state, gram, relax * (j == first))
             grouped[j] = draw_groups(combination)
             effects[j] = groups.contribution(layouts[j], grouped[j])
         else:
             kind, (index, geometry) = model.processes[i], problem.sites[i]
             gram, variance, draw = processes.collapse(noise, kind, index, geometry, smooth[i], given, gain)
-            state, combination = move(state._replace(variance=variance), gram, 0.0 if j else relax)
+            state, combination = move(state._replace(variance=variance), gram, relax * (j == first))
             smooth[i] = draw(combination)
             effects[j] = smooth[i].values[index]
         residual = data.seen * (combination @ columns - effects[j])
@@ -201,17 +226,19 @@ def _draw_means(
 
 
 def _sweep(
-    noise: Noise, model: Model, problem: Problem, sampler: gaps.Given | None, state: State, at: Array, warmup: Array
+    noise: Noise, model: Model, problem: Problem, tiers: Tiers | None, state: State, at: Array, warmup: Array
 ) -> State:
     data, robust = problem.data, at < jnp.minimum(ROBUST_SWEEPS, warmup // 2)
     regressors = data.x, list(problem.groups)
-    if sampler is not None:
-        state, regressors = _draw_gaps(noise, model, problem, sampler, state)
+    if tiers and state.gaps and state.gaps.thetas[0]:
+        state, regressors = _draw_gaps(noise, model, problem, tiers, state, False)
     residual = data.seen * (data.y - state.fitted)
     rows = errors.update(
         noise, model, problem.priors, state.errors, residual / jnp.sqrt(state.variance), data.seen, robust
     )
     state = _draw_scales(noise, model, problem, state._replace(errors=rows), (rows.weight * residual) @ residual)
+    if tiers and model.shared:
+        state, regressors = _draw_gaps(noise, model, problem, tiers, state, True)
     gain = (at < warmup) * jnp.minimum(1.0, 3 / jnp.sqrt(at + 1.0))
     return _draw_means(noise, model, problem, state, regressors, ~robust * errors.relaxation(model, rows), gain)
 
@@ -266,7 +293,7 @@ def prepare(keys: Array, model: Model, data: Data, priors: Priors) -> tuple[Prob
             coefficients.Shrinkage(jnp.ones_like(standard.start), jnp.ones(())),
             tuple(groups.start(grouping, spread) for grouping in model.groups),
             tuple(processes.start(kind, s, spread, count) for kind, s in zip(model.processes, data.sites, strict=True)),
-            problem.gaps and gaps.start(problem.gaps),
+            gaps.start(tiers) if (tiers := _tiers(model, problem)) else None,
         )
         return Chain(key, state, jax.tree.map(jnp.zeros_like, latent(problem, state)))
 
@@ -281,11 +308,11 @@ def advance(
 
     The sweeps in the range ``counted = (from, to)`` add to the chains' totals, and those before it are the warm-up.
     """
-    sampler = gaps.Given(model.covariates, *problem.gaps[:2]) if model.covariates and problem.gaps else None
+    tiers = _tiers(model, problem)
 
     def sweep(chain: Chain, at: Array) -> tuple[Chain, Parameters]:
         key, state = with_noise(
-            lambda noise: _sweep(noise, model, problem, sampler, chain.state, at, counted[0]), chain.key
+            lambda noise: _sweep(noise, model, problem, tiers, chain.state, at, counted[0]), chain.key
         )
         counts = (at >= counted[0]) & (at < counted[1])
         totals = jax.tree.map(lambda a, b: a + jnp.where(counts, b, 0.0), chain.totals, latent(problem, state))
@@ -294,7 +321,8 @@ def advance(
     def round_(chain: Chain, numbers: Array) -> tuple[Chain, tuple[Parameters, Snapshot]]:
         chain, draws = lax.scan(sweep, chain, numbers)
         last, effects = jax.tree.map(lambda a: a[-1], draws), latent(problem, chain.state)
-        return chain, (draws, Snapshot(last, *effects[2:], chain.state.gaps and chain.state.gaps.theta))
+        covariates = gaps.keep(tiers, chain.state.gaps) if tiers and chain.state.gaps else None
+        return chain, (draws, Snapshot(last, effects.groups, effects.processes, covariates))
 
     numbers = first + jnp.arange(rounds * stride).reshape(rounds, stride)
     chains, (draws, snapshots) = jax.vmap(lambda chain: lax.scan(round_, chain, numbers))(chains)

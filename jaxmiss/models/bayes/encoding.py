@@ -12,10 +12,11 @@ from jaxmiss.models.bayes.places import Space, Time
 from jaxmiss.models.regression.encoding import Encoding
 from jaxmiss.models.regression.response import encode_response
 from jaxmiss.tables import frames
-from jaxmiss.tables.formula.grouped import GroupedFormula, Grouping, Offset, RandomTerm, bind_random
+from jaxmiss.tables.formula.grouped import GroupedFormula, Grouping, Offset, RandomTerm, bind_random, parents
 from jaxmiss.tables.formula.model_frame import Binder, Coder, Formula, independent, independent_of_constant
 
 LARGEST_RESPONSE = 1e105
+REPEATS = 5  # of a value within groups, without an exception, that show a covariate to belong to the groups
 MAX_EFFECTS = 12  # per grouping
 MAX_CELLS = 40_000_000  # rows x coefficients x random effects of one grouping
 
@@ -47,22 +48,25 @@ def read_response(formula: Formula, frame: pd.DataFrame) -> np.ndarray:
     return np.where(far, values, encode_response(formula, near, True, None)[0])
 
 
-def _share_within_groups(formula: GroupedFormula, frame: pd.DataFrame, notes: list[str]) -> list[str]:
-    """Fill, in place, the gaps of covariates that are constant within groups, and list those covariates."""
-    shared = []
-    for name in formula.covariates:
-        for factors in dict.fromkeys(term.factors for term in formula.random):
-            if name in factors or name in shared or not frame[name].isna().any():
-                continue
-            within = frame[name].groupby([frame[factor].to_numpy() for factor in factors], sort=False)
-            counts, distinct = within.count(), within.nunique()
-            if distinct.max() == 1 and counts.sum() - distinct.sum() >= 5:
-                before = frame[name].isna()
+def _share_within_groups(formula: GroupedFormula, frame: pd.DataFrame, notes: list[str]) -> dict[str, str]:
+    """Fill, in place, the gaps of covariates that are constant within groups.
+
+    Returns those that whole groups lack, each with the coarsest grouping in which it is constant.
+    """
+    shared: dict[str, str] = {}
+    incomplete = [name for name in formula.covariates if name not in formula.labels and frame[name].isna().any()]
+    groupings = dict.fromkeys(term.factors for term in formula.random if incomplete)
+    keys = {":".join(factors): [frame[factor].to_numpy() for factor in factors] for factors in groupings}
+    for name in incomplete:
+        ways = {label: frame[name].groupby(key, sort=False) for label, key in keys.items()}
+        for label, within in sorted(ways.items(), key=lambda way: way[1].ngroups):
+            distinct, before = within.nunique(), frame[name].isna()
+            if distinct.max() == 1 and within.count().sum() - distinct.sum() >= REPEATS:
                 frame[name] = frame[name].where(~before, within.transform("first").array)
-                filled = (before & frame[name].notna()).sum()
-                note = f"{name!r} is constant within {':'.join(factors)}, which filled {filled} of its gaps."
-                notes += [note] * int(filled > 0)
-                shared.append(name)
+                if filled := (before & frame[name].notna()).sum():
+                    notes.append(f"{name!r} is constant within {label}, which filled {filled} of its gaps.")
+                shared |= {name: label} if distinct.min() == 0 else {}
+                break
     return shared
 
 
@@ -76,7 +80,9 @@ class Encoded:
         self.response = read_response(formula.fixed, frame)
         placing = [*formula.labels, *spatial, *([time] if time else [])]
         self.frame = frame[list(dict.fromkeys([*formula.covariates, *placing]))].copy()
-        self.used = self._choose_rows(placing)
+        shared = _share_within_groups(formula, self.frame, self.notes)
+        owner = max(shared.values(), key=list(shared.values()).count, default=None)  # only one grouping's are drawn
+        self.used = self._choose_rows([*placing, *(name for name in shared if shared[name] != owner)])
         rows, y = self.frame.loc[self.used], self.response[self.used]
         self.n, self.scored = len(y), int((~np.isnan(y)).sum())
         self.fixed = Encoding(formula.fixed, rows, y, rows.iloc[:, :0])
@@ -114,12 +120,19 @@ class Encoded:
             groups=tuple(map(self._grouping, self.factors)),
             nested=self._nested(),
         )
+        self.shared = [name for name in self.fixed.incomplete if name in shared]
         if self.fixed.incomplete:
             covariates = self.fixed.data(columns, y)
             self.data = self.data._replace(covariates=covariates, state=self.fixed.state)
             linear = self.fixed.is_linear_in_gaps(covariates)
             self.model = replace(self.model, covariates=self.fixed.model(True, False), linear_in_gaps=linear)
             self.notes += self.fixed.scale_notes()
+        if self.shared:
+            kinds = [name for name, _ in self.fixed.rebuild.continuous], self.fixed.rebuild.categorical
+            places = (tuple(j for j, name in enumerate(names) if name in shared) for names in kinds)
+            which = [factor.grouping.name for factor in self.factors].index(str(owner))
+            self.model = replace(self.model, shared=problem.Shared(which, *places))
+            self.notes.append(f"Drew {listing(self.shared)} once for each group of {owner}.")
 
     def _choose_rows(self, placing: list[str]) -> np.ndarray:
         """Rows with a response whose gaps can be drawn, and those without one that inform the covariates' model."""
@@ -131,7 +144,7 @@ class Encoded:
                 own = [name for factor in term for name in effects.factors[factor].columns]
                 numeric = all(frames.kind(frame[name]) == "number" for name in own)
                 needed += [] if numeric and tuple(factor.text for factor in term) in alone else own
-        needed = list(dict.fromkeys(needed + _share_within_groups(formula, frame, self.notes)))
+        needed = list(dict.fromkeys(needed))
         lacking = frame[needed].isna().to_numpy()
         placed = ~lacking.any(1)
         if (scored & ~placed).any():
@@ -205,8 +218,7 @@ class Encoded:
         pairs = []
         for i, outer in enumerate(self.factors):
             for j, inner in enumerate(self.factors):
-                cells = outer.grouping.codes * inner.grouping.count + inner.grouping.codes
-                if i != j and len(np.unique(cells)) == inner.grouping.count:
+                if i != j and parents(inner.grouping.codes, outer.grouping.codes) is not None:
                     # Slopes are the same columns in both only if both standardise them alike.
                     alike = (outer.names, outer.blocks) == (inner.names, inner.blocks)
                     shared = range(len(outer.names) if alike else outer.names[0] == inner.names[0] == "Intercept")

@@ -157,7 +157,9 @@ def _posterior(encoded: Encoded, priors: Priors, run: posterior.Run) -> BayesFit
     for place in encoded.places:
         if place.kind == "level":
             step = f"{place.unit:g}{' day(s)' * getattr(place, 'dated', False)}"
-            notes.append(f"The level starts at the intercept, and sd[level] is per step of {step} in {place.names[0]!r}.")
+            notes.append(
+                f"The level starts at the intercept, and sd[level] is per step of {step} in {place.names[0]!r}."
+            )
     return BayesFit(
         **_shared_fields(encoded, priors, False),
         status=status_label(max(status, Status.UNRELIABLE * bool(doubts)), doubts + advice),

@@ -10,10 +10,17 @@ from jaxmiss.batch.replicates import stream
 from jaxmiss.kernels.bayes import eh, gaps
 from jaxmiss.models.bayes.encoding import Encoded
 from jaxmiss.models.bayes.posterior import Run
+from jaxmiss.tables.frames import pad_rows
 
 ROWS_AT_ONCE = 2048
 GAPPY_ROWS_AT_ONCE = 256
 DRAWS = 4000  # of a new response, per row
+
+
+def _owner(encoded: Encoded, frame: pd.DataFrame) -> np.ndarray:
+    """Each row's group, in the grouping that shares incomplete covariates."""
+    shared = encoded.model.shared
+    return encoded.factors[shared.grouping].grouping.find(frame) if shared else np.zeros(len(frame), int)
 
 
 def predictable(encoded: Encoded, frame: pd.DataFrame) -> np.ndarray:
@@ -22,7 +29,8 @@ def predictable(encoded: Encoded, frame: pd.DataFrame) -> np.ndarray:
     needed = [name for name in formula.covariates if name not in fixed.covariates or name in fixed.needed]
     needed = [name for name in needed if name not in fixed.incomplete]
     needed += [name for place in encoded.places for name in place.names]
-    return frame[list(dict.fromkeys(needed))].notna().all(axis=1).to_numpy()
+    known = frame[encoded.shared].notna().all(axis=1).to_numpy() | (_owner(encoded, frame) >= 0)
+    return known & frame[list(dict.fromkeys(needed))].notna().all(axis=1).to_numpy()
 
 
 def _latent(encoded: Encoded, run: Run, rows: pd.DataFrame, gappy: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -32,9 +40,9 @@ def _latent(encoded: Encoded, run: Run, rows: pd.DataFrame, gappy: bool) -> tupl
     matrix = fixed.matrix(columns, n)
     offset, slopes = encoded.other_columns(rows, matrix)
     if gappy:
-        covariates = fixed.data(columns, np.zeros(n))
-        matrix = gaps.impute(stream("gaps"), encoded.model.covariates, covariates, run.basis, snapshots.covariates)
-        matrix = np.asarray(matrix)[..., :n]
+        model, group = encoded.model, pad_rows(_owner(encoded, rows), 0)
+        inputs = fixed.data(columns, np.zeros(n)), run.basis, group, snapshots.covariates
+        matrix = np.asarray(gaps.impute(stream("gaps"), model.covariates, model.shared, *inputs))[..., :n]
     mean = offset + (np.einsum("dk,dkn->dn", drawn.beta, matrix) if gappy else drawn.beta @ matrix)
     variance = np.zeros_like(mean)
     for factor, z, effects, cov in zip(encoded.factors, slopes, snapshots.groups, drawn.covariances, strict=True):

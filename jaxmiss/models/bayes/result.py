@@ -42,7 +42,9 @@ class RobustFit(FormulaFit):
         encoded, fixed = self._encoded, self._encoded.fixed
         columns = fixed.read(encoded.frame.loc[encoded.used])
         values = {name: np.where(np.isnan(v), fixed._typical[name], v) for name, v in columns.items()}
-        return Hypotheses(fixed.design, fixed.state[0], fixed.columns, encoded.keep, values, fixed.coder.levels, encoded.n)
+        return Hypotheses(
+            fixed.design, fixed.state[0], fixed.columns, encoded.keep, values, fixed.coder.levels, encoded.n
+        )
 
     def _per_row(self, values: np.ndarray, name: str) -> pd.Series:
         encoded, whole = self._encoded, np.full(len(self._encoded.frame), np.nan)
@@ -72,8 +74,11 @@ class RobustFit(FormulaFit):
         possible, values = prediction.predictable(encoded, frame), np.full((width, len(frame)), np.nan)
         if data is not None:
             if not possible.all():
-                names = [name for name in needed if frame[name].isna().any() and name not in encoded.fixed.incomplete]
-                raise InputError(f"The rows have gaps in {listing(names)}, of which the fit has no model. Fill them.")
+                names = [name for name in dict.fromkeys(needed) if frame.loc[~possible, name].isna().any()]
+                raise InputError(
+                    f"Row {frame.index[~possible].tolist()[0]!r} has gaps that the fit has no model of, among "
+                    f"{listing(names)}. Fill them."
+                )
             return predict(frame), frame.index
         values[:, encoded.used] = predict(frame.loc[encoded.used])
         if (rest := possible & ~encoded.used).any():
@@ -151,16 +156,14 @@ class BayesFit(RobustFit):
     def _beta(self) -> np.ndarray:
         return np.where(self._encoded.keep, self._run.beta.reshape(-1, len(self.terms)), np.nan)
 
-    @property
-    def pvalues(self) -> pd.Series:
+    def _pvalues(self) -> np.ndarray:
         """Twice the posterior probability of the less likely sign, and never less than the draws can resolve."""
         fewer = np.minimum((self._beta > 0).sum(0), (self._beta < 0).sum(0))
-        chance = np.minimum(2 * (fewer + 1) / (len(self._beta) + 1), 1)
-        return self._series(np.where(self._encoded.keep, chance, np.nan), "p_value")
+        return np.where(self._encoded.keep, np.minimum(2 * (fewer + 1) / (len(self._beta) + 1), 1), np.nan)
 
-    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Central posterior intervals of probability 1 - `alpha`."""
-        return summarise(self._beta, self.params.index, alpha)[["conf_low", "conf_high"]]
+    def _interval(self, alpha: float) -> tuple[np.ndarray, np.ndarray]:
+        low, high = np.quantile(self._beta, [alpha / 2, 1 - alpha / 2], axis=0)
+        return low, high
 
     @property
     def components(self) -> pd.DataFrame:
