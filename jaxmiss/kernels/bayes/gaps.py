@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
 from jaxmiss.kernels.bayes.noise import Noise, typed
 from jaxmiss.kernels.bayes.problem import Shared
@@ -70,6 +71,14 @@ class Tier(Sampler):
         self.own = self._choose()
         own_model = replace(model, levels=tuple(model.levels[j] for j in self.own[1]))
         super().__init__(own_model, self.view(layout.rows.x, layout.rows.codes), layout.basis)
+        self.order = None if self.layout is None or self.layout.place is None else jnp.argsort(self.layout.place)
+
+    def lay_out(self, values: Array) -> Array:
+        """`layouts.lay_out` by a gather, which is several times faster than its scatter under vmap."""
+        assert self.layout is not None
+        if self.order is not None:
+            values = linalg.materialise(linalg.materialise(values).at[:, self.order].get(mode="promise_in_bounds"))
+        return layouts.lay_out(self.layout._replace(place=None), values)
 
     def _choose(self) -> tuple[np.ndarray, np.ndarray]:
         x, codes = (
@@ -150,11 +159,12 @@ def _exact(
     assert layout is not None
     mean = linalg.transform(theta.slopes, joint.regressors(sampler.model, current))
     misfit, backward = jax.vjp(lambda x: misfit_of(current._replace(x=x)), current.x)
-    slopes, prior = backward(jnp.ones(n))[0], linalg.transform(normal.root, noise.normal(sampler.q, n))
-    blocks = layout.blocks._replace(values=layouts.lay_out(layout, current.x - mean))
+    slopes = linalg.materialise(backward(jnp.ones(n))[0])
+    prior = linalg.transform(normal.root, noise.normal(sampler.q, n))
+    blocks = layout.blocks._replace(values=sampler.lay_out(current.x - mean))
 
     def fill(push: Array) -> Array:
-        filled = layouts.fill(layout._replace(blocks=blocks), normal.model, layouts.lay_out(layout, push))[0]
+        filled = layouts.fill(layout._replace(blocks=blocks), normal.model, sampler.lay_out(push))[0]
         return jnp.where(jnp.isnan(sampler.rows.x), mean + layouts.join(layout, filled, n), current.x)
 
     drawn, pushed = jax.vmap(fill)(jnp.stack([prior, prior + slopes]))
@@ -164,13 +174,20 @@ def _exact(
     return current._replace(x=drawn + size * direction)
 
 
+def _alone(function: Callable[[Array], Any], a: Array) -> Any:
+    """Chains take turns at a matrix large enough for LAPACK, since two batched calls at once can hang."""
+    return (sequential_vmap(function) if len(a) > linalg.LAPACK_ABOVE else function)(a)
+
+
 def _normal_model(noise: Noise, model: Model, rows: Data) -> tuple[Array, Array]:
     z, q = joint.regressors(model, rows), len(rows.x)
-    spread = linalg.inverse((z * rows.weight) @ z.T + VAGUE * jnp.eye(len(z)))[0]
+    spread = _alone(linalg.inverse, (z * rows.weight) @ z.T + VAGUE * jnp.eye(len(z)))[0]
     cross = (rows.x * rows.weight) @ z.T
     scatter = (rows.x * rows.weight) @ rows.x.T - cross @ spread @ cross.T + VAGUE * jnp.eye(q)
     cov = noise.inverse_wishart(scatter, jnp.full(q, rows.weight.sum() + q + 1), np.zeros(q))
-    return cross @ spread + linalg.cholesky(cov) @ noise.normal(q, len(z)) @ linalg.cholesky(spread).T, linalg.vech(cov)
+    return cross @ spread + linalg.cholesky(cov) @ noise.normal(q, len(z)) @ _alone(
+        linalg.cholesky, spread
+    ).T, linalg.vech(cov)
 
 
 def _multinomial(noise: Noise, value: Array, z: Array, codes: Array, weight: Array) -> Array:
@@ -180,16 +197,16 @@ def _multinomial(noise: Noise, value: Array, z: Array, codes: Array, weight: Arr
         """The log posterior, and the mean and the root of the precision of a proposal from here."""
         scores, information = categorical.derivatives(flat.reshape(value.shape), z, codes, weight)
         information += joint.CATEGORY_PENALTY * jnp.eye(value.size)
-        newton = linalg.inverse(information)[0] @ (scores @ weight - joint.CATEGORY_PENALTY * flat)
+        newton = _alone(linalg.inverse, information)[0] @ (scores @ weight - joint.CATEGORY_PENALTY * flat)
         log_posterior = weight @ categorical.log_likelihood(flat.reshape(value.shape), z, codes)
-        root = linalg.cholesky(information / (1 - memory**2))
+        root = _alone(linalg.cholesky, information / (1 - memory**2))
         return log_posterior - joint.CATEGORY_PENALTY * flat @ flat / 2, flat + (1 - memory) * newton, root
 
     def log_move(start: tuple[Array, Array, Array], end: Array) -> Array:
         return start[0] + jnp.log(jnp.diagonal(start[2])).sum() - (((end - start[1]) @ start[2]) ** 2).sum() / 2
 
     here = local(value.ravel())
-    proposal = here[1] + linalg.inverse(here[2] @ here[2].T)[0] @ here[2] @ noise.normal(value.size)
+    proposal = here[1] + _alone(linalg.inverse, here[2] @ here[2].T)[0] @ here[2] @ noise.normal(value.size)
     accepted = -noise.exponential() < log_move(local(proposal), value.ravel()) - log_move(here, proposal)
     return jnp.where(accepted, proposal.reshape(value.shape), value)
 

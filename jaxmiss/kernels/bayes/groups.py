@@ -79,8 +79,8 @@ def collapse(
     The function takes the combination of the columns that is the new residual, and draws the effects and their cov.
     """
     q, weight = len(layout.z), given.weight / given.variance
-    sums = _sums(layout, weight * layout.z, jnp.concatenate([layout.z, given.columns]))
-    own, cross, precision = sums[:, :q], sums[:, q:], linalg.inverse(effects.cov)[0]
+    weighted, precision = linalg.materialise(weight * layout.z), linalg.inverse(effects.cov)[0]
+    own, cross = _sums(layout, weighted, layout.z), _sums(layout, weighted, given.columns)
     posterior = linalg.materialise(linalg.inverse(own + precision[:, :, None])[0])
     solved = linalg.materialise(linalg.product(posterior, cross))
     gram = (given.columns * weight) @ given.columns.T - jnp.einsum("aig,ajg->ij", cross, solved)

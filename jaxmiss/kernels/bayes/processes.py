@@ -10,21 +10,24 @@ tuned during the warm-up (Vihola's robust adaptive Metropolis).
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
 
 from jaxmiss.kernels.bayes.groups import DF
 from jaxmiss.kernels.bayes.noise import Noise
 from jaxmiss.kernels.bayes.problem import Conditions, Sites
+from jaxmiss.kernels.numerics import linalg
 
 NUGGET = 1e-8  # the share of the spatial variance that is independent between sites
 TYPICAL_RANGE = 0.25  # the log-normal prior's median, in the unit of the positions; its log has standard deviation 1
 ACCEPTANCE = 0.3
-STEPS, TIME_STEPS = 5, 2  # Metropolis steps per sweep, in space and in time
+STEPS, TIME_STEPS = 4, 2  # Metropolis steps per sweep, in space and in time
 CORRELATIONS: dict[str, Callable[[Any, Any], Any]] = {  # of the distance over the range
     "gaussian": lambda d, xp: xp.exp(-d * d / 2),
     "matern": lambda d, xp: (1 + 3**0.5 * d) * xp.exp(-(3**0.5) * d),
@@ -47,7 +50,6 @@ class _Factor(NamedTuple):
 class _Walk(NamedTuple):
     logs: Array  # of sigma, then as in `Process`
     target: Array
-    factor: _Factor
     proposal: Array
 
 
@@ -71,20 +73,30 @@ def start(kind: str, sites: Sites, spread: Array, count: Array) -> Process:
     return Process(jnp.zeros(sites.position.shape[-1]), logs, jnp.diag(steps))
 
 
+def _cholesky(symmetric: Array) -> Array:
+    """LAPACK wants columns contiguous, which the transpose has without a copy."""
+    return lax.linalg.cholesky(linalg.materialise(symmetric).T, symmetrize_input=False)
+
+
+# Chains take turns at LAPACK. Two batched calls at once, each waiting for the other's thread, would hang for ever.
 def _factor_space(kind: str, distance: Array, logs: Array, root: Array, scaled: Array) -> _Factor:
-    identity = jnp.eye(len(root))
-    cov = jnp.exp(2 * logs[0]) * (correlation(kind, distance * jnp.exp(-logs[1]), jnp) + NUGGET * identity)
-    factor = lax.linalg.cholesky(identity + root[:, None] * cov * root, symmetrize_input=False)
-    whitened = solve_triangular(factor, scaled.T, lower=True).T
-    return _Factor(whitened, 2 * jnp.log(jnp.diagonal(factor)).sum(), (cov, factor, root))
+    @sequential_vmap
+    def factorise(distance: Array, logs: Array, root: Array, scaled: Array) -> _Factor:
+        identity = jnp.eye(len(root))
+        cov = jnp.exp(2 * logs[0]) * (correlation(kind, distance * jnp.exp(-logs[1]), jnp) + NUGGET * identity)
+        factor = _cholesky(identity + root[:, None] * cov * root)
+        whitened = solve_triangular(factor, scaled.T, lower=True).T
+        return _Factor(whitened, 2 * jnp.log(jnp.diagonal(factor)).sum(), (cov, factor, root))
+
+    return factorise(distance, logs, root, scaled)
 
 
-def _draw_space(noise: Noise, found: _Factor, residual: Array) -> Array:
+@sequential_vmap
+def _draw_space(normals: Array, found: _Factor, residual: Array) -> Array:
     """A draw from the prior, corrected toward the data (Matheron's rule)."""
     cov, factor, root = found.parts
-    first, second = noise.normal(2, len(root))
-    prior = lax.linalg.cholesky(cov, symmetrize_input=False) @ first
-    gap = residual @ found.whitened - solve_triangular(factor, root * prior + second, lower=True)
+    prior = _cholesky(cov) @ normals[0]
+    gap = residual @ found.whitened - solve_triangular(factor, root * prior + normals[1], lower=True)
     return prior + cov @ (root * solve_triangular(factor, gap, lower=True, trans=1))
 
 
@@ -103,11 +115,11 @@ def _factor_time(steps: Array, logs: Array, root: Array, scaled: Array) -> _Fact
     return _Factor((scaled - root * earlier.T) * lax.rsqrt(total), jnp.log(total).sum(), (means, variances, steps))
 
 
-def _draw_time(noise: Noise, found: _Factor, residual: Array) -> Array:
+def _draw_time(normals: Array, found: _Factor, residual: Array) -> Array:
     """Backward sampling from the filter's means and variances."""
     means, variances, steps = found.parts
     memory = jnp.where(variances > 0, variances / (variances + jnp.append(steps[1:], jnp.inf)), 0.0)
-    own = (1 - memory) * (means @ residual) + jnp.sqrt(variances * (1 - memory)) * noise.normal(len(steps))
+    own = (1 - memory) * (means @ residual) + jnp.sqrt(variances * (1 - memory)) * normals[0]
     return lax.scan(lambda later, site: (site[0] * later + site[1],) * 2, jnp.zeros(()), (memory, own), reverse=True)[1]
 
 
@@ -129,34 +141,32 @@ def collapse(
     within = columns - means[:, index]
     within = (within * weight) @ within.T
 
-    def evaluate(logs: Array) -> tuple[Array, _Factor]:
+    def factorise(logs: Array, means: Array) -> _Factor:
         precise = root * jnp.exp(-logs[0])
-        if kind == "level":
-            found = _factor_time(shape, logs[1:], precise, precise * means)
-        else:
-            found = _factor_space(kind, shape, logs[1:], precise, precise * means)
-        square = within[-1, -1] * jnp.exp(-2 * logs[0]) + found.whitened[-1] @ found.whitened[-1]
-        return _log_prior(logs, given) - given.data.count * logs[0] - (square + found.logdet) / 2, found
+        factor = _factor_time if kind == "level" else partial(_factor_space, kind)
+        return factor(shape, logs[1:], precise, precise * means)
 
     def metropolis(walk: _Walk, inputs: tuple[Array, Array, Array]) -> tuple[_Walk, None]:
         real, direction, uniform = inputs
         move = real * walk.proposal @ direction
-        target, found = evaluate(walk.logs + move)
-        allowed = jnp.exp(2 * (walk.logs + move)[0]) >= given.data.least_variance
+        logs = walk.logs + move
+        found = factorise(logs, means[-1:])
+        square = within[-1, -1] * jnp.exp(-2 * logs[0]) + (found.whitened**2).sum()
+        target = _log_prior(logs, given) - given.data.count * logs[0] - (square + found.logdet) / 2
+        allowed = jnp.exp(2 * logs[0]) >= given.data.least_variance
         chance = allowed * jnp.nan_to_num(jnp.exp(jnp.minimum(target - walk.target, 0.0)))
         stretch = (jnp.sqrt(1 + gain * (chance - ACCEPTANCE)) - 1) / (direction @ direction)
-        new = _Walk(walk.logs + move, target, found, walk.proposal)
-        walk = jax.tree.map(lambda a, b: jnp.where(~real | (uniform < chance), a, b), new, walk)
-        return walk._replace(proposal=walk.proposal + stretch * jnp.outer(move, direction)), None
+        taken, proposal = ~real | (uniform < chance), walk.proposal + stretch * jnp.outer(move, direction)
+        return _Walk(jnp.where(taken, logs, walk.logs), jnp.where(taken, target, walk.target), proposal), None
 
     # The first step goes nowhere. It evaluates the current values, with the code that the others need anyway.
     here, count = jnp.append(jnp.log(given.variance) / 2, state.logs), 1 + (TIME_STEPS if kind == "level" else STEPS)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(evaluate, here))
     inputs = jnp.arange(count) > 0, noise.normal(count, len(here)), noise.uniform(count)
-    logs, _, found, proposal = lax.scan(metropolis, _Walk(here, *blank, state.proposal), inputs)[0]
-    variance = jnp.exp(2 * logs[0])
+    logs, _, proposal = lax.scan(metropolis, _Walk(here, jnp.zeros(()), state.proposal), inputs)[0]
+    found, variance = factorise(logs, means), jnp.exp(2 * logs[0])
 
     def finish(residual: Array) -> Process:
-        return Process((_draw_time if kind == "level" else _draw_space)(noise, found, residual), logs[1:], proposal)
+        draw, count = (_draw_time, 1) if kind == "level" else (_draw_space, 2)
+        return Process(draw(noise.normal(count, size), found, residual), logs[1:], proposal)
 
     return within / variance + found.whitened @ found.whitened.T, variance, finish

@@ -206,7 +206,9 @@ def _draw_means(
         state = move(state, coefficients.cross_products(matrix, weight, residual) / state.variance, relax)[0]
     first = model.shared.grouping if model.shared else 0
     for j in sorted(range(len(effects)), key=lambda j: j != first):
-        columns, i = jnp.vstack([matrix, residual + data.seen * effects[j]]), j - len(grouped)
+        # Filling a spare row is much faster than concatenating under vmap.
+        columns = jnp.pad(matrix, ((0, 1), (0, 0))).at[-1].set(residual + data.seen * effects[j])
+        columns, i = linalg.materialise(columns), j - len(grouped)
         given = Conditions(columns, weight, state.variance, _variance_prior(model, problem, state), data)
         if i < 0:
             gram, draw_groups = groups.collapse(noise, model.groups[j], layouts[j], grouped[j], given)
