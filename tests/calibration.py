@@ -48,12 +48,12 @@ CASES = {
         "eh", True, "horseshoe", False, (Grouping(4), Grouping(8, (0, 0))), (Nesting(0, 1, 0, 0),)
     ),
     "t, space, level": Model("t", True, "normal", False, processes=("gaussian", "level")),
-    "Cauchy, gaps": _with_gaps(True, errors="cauchy"),
+    "normal, gaps": _with_gaps(True, errors="normal"),
     "EH": Model("eh", False, "normal", False),
     "normal, uncorrelated slopes": Model("normal", False, "normal", False, (Grouping(8, (0, 1)),)),
     "EH, horseshoe, groups, space": Model("eh", False, "horseshoe", False, (Grouping(4),), processes=("matern",)),
     "EH, gaps in a product": _with_gaps(False, errors="eh"),
-    "normal, gaps in groups": _with_gaps(True, errors="normal", groups=(Grouping(8),), shared=Shared(0, (0,), (0,))),
+    "Cauchy, gaps in groups": _with_gaps(True, errors="cauchy", groups=(Grouping(8),), shared=Shared(0, (0,), (0,))),
 }
 
 

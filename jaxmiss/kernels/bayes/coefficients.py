@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
 
 from jaxmiss.kernels.bayes.noise import Noise
@@ -79,6 +80,14 @@ def cross_products(x: Array, weight: Array, residual: Array) -> Array:
     return lax.fori_loop(0, n // length, add, jnp.zeros((len(x), len(x) + 1)))
 
 
+@sequential_vmap  # two batched LAPACK calls at once can hang
+def _solve_by_lapack(precision: Array, target: Array, normals: Array) -> tuple[Array, Array, Array]:
+    root = jnp.linalg.cholesky(precision)
+    halfway = jnp.stack([solve_triangular(root, target, lower=True), normals], axis=1)
+    mean, noise = solve_triangular(root, halfway, lower=True, trans=1).T
+    return mean, noise, 2 * jnp.log(jnp.diagonal(root)).sum()
+
+
 def solve_with_noise(precision: Array, target: Array, normals: Array) -> tuple[Array, Array, Array]:
     """precision^-1 target, a draw from N(0, precision^-1) made from `normals`, and the precision's log-determinant.
 
@@ -87,10 +96,7 @@ def solve_with_noise(precision: Array, target: Array, normals: Array) -> tuple[A
     """
     k = len(target)
     if k > LAPACK_ABOVE:
-        root = jnp.linalg.cholesky(precision)
-        halfway = jnp.stack([solve_triangular(root, target, lower=True), normals], axis=1)
-        mean, noise = solve_triangular(root, halfway, lower=True, trans=1).T
-        return mean, noise, 2 * jnp.log(jnp.diagonal(root)).sum()
+        return _solve_by_lapack(precision, target, normals)
 
     def pivot(a: Array, j: Array | int) -> tuple[Array, Array, Array]:
         row = lax.dynamic_index_in_dim(a, j, 0, keepdims=False)

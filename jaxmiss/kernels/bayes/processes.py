@@ -27,7 +27,7 @@ from jaxmiss.kernels.numerics import linalg
 NUGGET = 1e-8  # the share of the spatial variance that is independent between sites
 TYPICAL_RANGE = 0.25  # the log-normal prior's median, in the unit of the positions; its log has standard deviation 1
 ACCEPTANCE = 0.3
-STEPS, TIME_STEPS = 4, 2  # Metropolis steps per sweep, in space and in time
+FEW_SITES = 128  # up to here, where the posterior is far from normal and steps are cheap, a sweep takes 4, not 2
 CORRELATIONS: dict[str, Callable[[Any, Any], Any]] = {  # of the distance over the range
     "gaussian": lambda d, xp: xp.exp(-d * d / 2),
     "matern": lambda d, xp: (1 + 3**0.5 * d) * xp.exp(-(3**0.5) * d),
@@ -73,20 +73,22 @@ def start(kind: str, sites: Sites, spread: Array, count: Array) -> Process:
     return Process(jnp.zeros(sites.position.shape[-1]), logs, jnp.diag(steps))
 
 
-def _cholesky(symmetric: Array) -> Array:
-    """LAPACK wants columns contiguous, which the transpose has without a copy."""
-    return lax.linalg.cholesky(linalg.materialise(symmetric).T, symmetrize_input=False)
+def _cholesky(symmetric: Array, diagonal: Array) -> Array:
+    """Of their sum. LAPACK wants columns contiguous, which the transpose has without a copy."""
+    whole = symmetric.at[jnp.diag_indices(len(symmetric))].add(diagonal)
+    return lax.linalg.cholesky(linalg.materialise(whole).T, symmetrize_input=False)
 
 
 # Chains take turns at LAPACK. Two batched calls at once, each waiting for the other's thread, would hang for ever.
 def _factor_space(kind: str, distance: Array, logs: Array, root: Array, scaled: Array) -> _Factor:
     @sequential_vmap
     def factorise(distance: Array, logs: Array, root: Array, scaled: Array) -> _Factor:
-        identity = jnp.eye(len(root))
-        cov = jnp.exp(2 * logs[0]) * (correlation(kind, distance * jnp.exp(-logs[1]), jnp) + NUGGET * identity)
-        factor = _cholesky(identity + root[:, None] * cov * root)
+        variance, rate, root = linalg.materialise((jnp.exp(2 * logs[0]), jnp.exp(-logs[1]), root))
+        cov = linalg.materialise(variance * correlation(kind, distance * rate, jnp))
+        nugget = NUGGET * variance
+        factor = _cholesky(root[:, None] * cov * root, 1 + nugget * root * root)
         whitened = solve_triangular(factor, scaled.T, lower=True).T
-        return _Factor(whitened, 2 * jnp.log(jnp.diagonal(factor)).sum(), (cov, factor, root))
+        return _Factor(whitened, 2 * jnp.log(jnp.diagonal(factor)).sum(), (cov, nugget, factor, root))
 
     return factorise(distance, logs, root, scaled)
 
@@ -94,10 +96,11 @@ def _factor_space(kind: str, distance: Array, logs: Array, root: Array, scaled: 
 @sequential_vmap
 def _draw_space(normals: Array, found: _Factor, residual: Array) -> Array:
     """A draw from the prior, corrected toward the data (Matheron's rule)."""
-    cov, factor, root = found.parts
-    prior = _cholesky(cov) @ normals[0]
+    cov, nugget, factor, root = found.parts
+    prior = _cholesky(cov, nugget) @ normals[0]
     gap = residual @ found.whitened - solve_triangular(factor, root * prior + normals[1], lower=True)
-    return prior + cov @ (root * solve_triangular(factor, gap, lower=True, trans=1))
+    pull = root * solve_triangular(factor, gap, lower=True, trans=1)
+    return prior + cov @ pull + nugget * pull
 
 
 def _factor_time(steps: Array, logs: Array, root: Array, scaled: Array) -> _Factor:
@@ -160,7 +163,7 @@ def collapse(
         return _Walk(jnp.where(taken, logs, walk.logs), jnp.where(taken, target, walk.target), proposal), None
 
     # The first step goes nowhere. It evaluates the current values, with the code that the others need anyway.
-    here, count = jnp.append(jnp.log(given.variance) / 2, state.logs), 1 + (TIME_STEPS if kind == "level" else STEPS)
+    here, count = jnp.append(jnp.log(given.variance) / 2, state.logs), 1 + (4 if size <= FEW_SITES else 2)
     inputs = jnp.arange(count) > 0, noise.normal(count, len(here)), noise.uniform(count)
     logs, _, proposal = lax.scan(metropolis, _Walk(here, jnp.zeros(()), state.proposal), inputs)[0]
     found, variance = factorise(logs, means), jnp.exp(2 * logs[0])

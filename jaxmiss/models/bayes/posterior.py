@@ -1,17 +1,22 @@
 """Running the chains until they have mixed, and their draws by name."""
 
+from contextlib import AbstractContextManager, nullcontext
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmiss.batch.replicates import stream
+from jaxmiss.batch.runner import on_cpu, run_in_order, worker_count
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.bayes import diagnostics, sampler
+from jaxmiss.kernels.bayes.coefficients import LAPACK_ABOVE
 from jaxmiss.kernels.bayes.problem import Priors
+from jaxmiss.kernels.numerics.linalg import LAPACK_STACKS_ABOVE
 from jaxmiss.models.bayes.encoding import Encoded
 
-SEGMENT = 250  # sweeps per call, so that any length of run compiles once and Ctrl-C is heard
+LARGE = 8192  # cells of the model matrix
 FIRST_DRAWS, MOST_DRAWS = 1000, 10_000
 WANTED_R_HAT, WANTED_ESS = 1.01, 400
 SNAPSHOT_VALUES = 20_000_000
@@ -79,8 +84,8 @@ def components(encoded: Encoded, priors: Priors, drawn: Any) -> dict[str, np.nda
     return named
 
 
-def _joined(parts: list[Any], take: slice) -> Any:
-    return jax.tree.map(lambda *a: np.concatenate(a, 1)[:, take], *parts)
+def _joined(parts: list[Any], axis: int) -> Any:
+    return jax.tree.map(lambda *a: np.concatenate(a, axis), *parts)
 
 
 def _stride(encoded: Encoded, chains: int) -> int:
@@ -90,41 +95,76 @@ def _stride(encoded: Encoded, chains: int) -> int:
     return next((s for s in (5, 10, 25) if size * chains * FIRST_DRAWS // s <= SNAPSHOT_VALUES), 50)
 
 
+class _Chains:
+    """Runs the chains a segment at a time, so that any length of run compiles once and Ctrl-C is heard.
+
+    Small problems have all their chains under one vmap. On a CPU, large ones are quicker with a thread for each.
+    """
+
+    def __init__(self, encoded: Encoded, priors: Priors, seed: int, chains: int, warmup: int, most: int) -> None:
+        self.model, data = encoded.model, encoded.data
+        self.lapack = len(data.x) > LAPACK_ABOVE or any(kind != "level" for kind in self.model.processes)
+        apart = on_cpu() and (self.lapack or data.x.size > LARGE)
+        keys = np.stack([stream("bayes", seed, chain) for chain in range(chains)])
+        self.problem, start = sampler.prepare(keys, self.model, data, priors)
+        start = jax.device_get(start)
+        self.states = [jax.tree.map(itemgetter([j]), start) for j in range(chains)] if apart else [start]
+        # Stacks of this many gaps go to batched LAPACK, which must not run in two threads.
+        self.workers = 1 if data.covariates and len(data.covariates.x) > LAPACK_STACKS_ABOVE else worker_count()
+        self.segment, self.stride = 50 if apart else 250, _stride(encoded, chains)
+        # The warm-up is lengthened to whole segments, so that each segment is either dropped or kept.
+        self.done, self.first = 0, -(-warmup // self.segment) * self.segment
+        self.counted = np.array([self.first, self.first + most])
+        self.kept: list[Any] = []
+        self.snapshots: list[Any] = []
+        self.spacing = 1
+
+    def _advance(self, state: sampler.Chain) -> Any:
+        lengths = np.int64(self.done), self.counted, self.segment // self.stride, self.stride
+        return jax.device_get(sampler.advance(self.model, self.problem, state, *lengths))
+
+    def _limits(self) -> AbstractContextManager[Any]:
+        """LAPACK's own threads spin while they wait for a core, which is ruinous when there is none to spare."""
+        if not self.lapack:
+            return nullcontext()
+        import scipy.linalg  # noqa: F401  (loads the library that JAX calls)
+        from threadpoolctl import threadpool_limits
+
+        return threadpool_limits(max(1, worker_count() // (2 * len(self.states))), "blas")
+
+    def run(self, draws: int) -> sampler.Parameters:
+        """Go on until there are that many draws, and return them."""
+        with self._limits():
+            while self.done < self.first + draws:
+                results = list(run_in_order(self._advance, self.states, self.workers))
+                self.states = [result[0] for result in results]
+                if self.done >= self.first:
+                    drawn, snapped = _joined([result[1:] for result in results], 0)
+                    self.snapshots += [snapped] * (len(self.kept) % self.spacing == 0)
+                    self.kept.append(drawn)
+                if len(self.snapshots) * self.segment == 2 * FIRST_DRAWS:  # a long run keeps no more than a short one
+                    self.snapshots, self.spacing = self.snapshots[::2], 2 * self.spacing
+                self.done += self.segment
+        return jax.tree.map(lambda a: a[:, :draws], _joined(self.kept, 1))
+
+
 def sample(encoded: Encoded, priors: Priors, seed: int, chains: int, warmup: int, draws: int | None) -> Run:
     """`draws` per chain, or if that is None as many as R-hat and the effective sample size call for."""
-    model, stride = encoded.model, _stride(encoded, chains)
     width = len(encoded.terms) + 4 + sum(len(factor.names) ** 2 for factor in encoded.factors)
-    if chains * (draws or FIRST_DRAWS) * width > MAX_VALUES:
+    if chains * (draws or MOST_DRAWS) * width > MAX_VALUES:
         raise InputError(f"chains x draws x {width} parameters exceeds the limit of {MAX_VALUES:,} values.")
-    keys = np.stack([stream("bayes", seed, chain) for chain in range(chains)])
-    problem, state = sampler.prepare(keys, model, encoded.data, priors)
-    # The warm-up is lengthened to whole segments, so that each segment is either dropped or kept.
-    first = -(-warmup // SEGMENT) * SEGMENT
-    counted = np.array([first, first + (draws or MOST_DRAWS)])
-    kept: list[Any] = []
-    snapshots: list[Any] = []
-    done, goal, spacing = 0, draws or FIRST_DRAWS, 1
+    running, goal = _Chains(encoded, priors, seed, chains, warmup, draws or MOST_DRAWS), draws or FIRST_DRAWS
     while True:
-        while done < first + goal:
-            state, drawn, snapped = sampler.advance(
-                model, problem, state, np.int64(done), counted, SEGMENT // stride, stride
-            )
-            jax.block_until_ready(drawn)
-            if done >= first:
-                kept.append(jax.device_get(drawn))
-                snapshots += [jax.device_get(snapped)] * ((len(kept) - 1) % spacing == 0)
-            if len(snapshots) == 2 * FIRST_DRAWS // SEGMENT:  # a long run keeps no more than a short one
-                snapshots, spacing = snapshots[::2], 2 * spacing
-            done += SEGMENT
-        whole = _joined(kept, slice(goal))
+        whole = running.run(goal)
         named = components(encoded, priors, whole)
         found = mixing([*np.moveaxis(whole.beta, -1, 0), *named.values()])
         mixed = not ((found.r_hat > WANTED_R_HAT) | (found.ess < WANTED_ESS)).any()
         if draws or mixed or goal == MOST_DRAWS or not np.isfinite(whole.sigma).all():
             break
-        goal = min(MOST_DRAWS, -(-goal * 3 // (2 * SEGMENT)) * SEGMENT)
-    means = jax.tree.map(lambda a: np.asarray(a).mean(0) / goal, state.totals)
-    flat = jax.tree.map(lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]), _joined(snapshots, slice(None)))
+        goal = min(MOST_DRAWS, -(-goal * 3 // 500) * 250)
+    problem = running.problem
+    means = jax.tree.map(lambda a: a.mean(0) / goal, _joined([state.totals for state in running.states], 0))
+    flat = jax.tree.map(lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]), _joined(running.snapshots, 1))
     # With the snapshots centred on the means of all draws, a prediction agrees with the coefficients shown.
     flat = flat._replace(
         parameters=flat.parameters._replace(beta=_centred(flat.parameters.beta, whole.beta.mean((0, 1)))),
