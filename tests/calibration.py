@@ -130,9 +130,9 @@ def simulate(rng, model):
     groups = [Groups(ROWS // (8 if g.size == 4 else 4), Z[: len(g.blocks)]) for g in model.groups]
     sites = [Sites(ROWS % 11, STEPS) if kind == "level" else Sites(ROWS % 7, PLACES) for kind in model.processes]
     for j, grouping in enumerate(model.groups):
-        y += _group_effects(rng, grouping, groups[j].index, truth, f"group {j}")
+        y += _group_effects(rng, grouping, groups[j].of_row, truth, f"group {j}")
     for kind, own in zip(model.processes, sites, strict=True):
-        y += _process(rng, kind, own.index, truth)
+        y += _process(rng, kind, own.of_row, truth)
     stand_in = np.ones_like(x) if model.covariates else x  # so that the prior's units are 1 whatever was drawn
     return truth, Data(np.where(SEEN, y, np.nan), stand_in, None, tuple(groups), tuple(sites), covariates)
 

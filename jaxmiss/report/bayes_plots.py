@@ -60,7 +60,9 @@ def curve(ax: Any, x: pd.Series, y: pd.Series, chance: np.ndarray, band: pd.Data
     ax.plot(band.index, band["prediction"], color="0.15", linewidth=1.2)
     beyond = " (triangles: off the scale)" * int(((values < low) | (values > high)).any())
     ax.set(xlabel=literal(x.name), ylabel=literal(y.name) + beyond)
-    if x.dtype.kind == "M":
+    if x.dtype.kind != "M":
+        ax.locator_params(axis="x", nbins=6)
+    else:
         from matplotlib.dates import ConciseDateFormatter
 
         ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))

@@ -15,7 +15,7 @@ from jaxmiss.models.bayes.options import check_has_mode, model_and_priors
 from jaxmiss.study.contaminated import Contaminated
 from jaxmiss.study.method import Design, Method, Sample
 
-THIN = 5
+MOST_EFFECTS = 1_000_000  # drawn values of group effects that a chain keeps
 Pair = Annotated[tuple[float, float], Field(strict=False)]
 
 
@@ -62,12 +62,13 @@ class Bayes(_Robust):
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
         model, data, priors = self.problem(sample.observed, design, self.complete_cases)
         lengths = self.model_dump(include={"chains", "warmup", "draws"})
-        found = gibbs(key, model, data, priors, **lengths, thin=THIN * bool(model.groups))
+        thin = -(-sum(g.size for g in model.groups) * (self.warmup + self.draws) // MOST_EFFECTS)
+        found = gibbs(key, model, data, priors, **lengths, thin=thin)
         draws = jnp.dstack([found.draws.beta, found.draws.sigma])
         if model.groups:
             count, n, groups = len(design.estimands.links) - draws.shape[-1] - 1, design.n, model.groups[0].size
             truth = sample.complete[-(-np.arange(count) * n // groups), -1]  # from each group's first row
-            errors = jnp.repeat(found.snapshots.groups[0][:, :, 0, :count], THIN, axis=1)[:, : self.draws] - truth
+            errors = jnp.repeat(found.snapshots.groups[0][:, :, 0, :count], thin, axis=1)[:, : self.draws] - truth
             draws = jnp.dstack([draws, jnp.sqrt(found.draws.covariances[0][..., 0]), errors])
         draws = draws.reshape(-1, draws.shape[-1]).T
         return Estimates(draws.mean(1), draws.std(1, ddof=1), jnp.inf, found.status, draws)

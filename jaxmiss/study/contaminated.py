@@ -60,7 +60,7 @@ class Contaminated(Targets):
         moments, k = listwise(x), self.response + 1
         fit = Estimands(k, self.response, self.predictors).classical(moments)
         assert fit.std_error is not None
-        beta, df, n = fit.estimate[-k:], jnp.asarray(fit.df)[-k:], moments.count[0, 0]
+        beta, df, n = fit.estimate[-k:], jnp.asarray(fit.df)[-k:], moments.counts[0, 0]
         sigma = jnp.sqrt((moments.cov[-1, -1] - beta[1:] @ moments.cov[-1, :-1]) * (n - 1) / df[0])
         errors = jnp.append(fit.std_error[-k:], sigma / jnp.sqrt(2 * df[0]))
         return Estimates(jnp.append(beta, sigma), errors, jnp.append(df, jnp.inf), fit.status)

@@ -71,11 +71,13 @@ def test_the_mode_maximises_that_posterior():
     mode = jm.bayes("y ~ x", data, method="mode")
     sigma, s = mode.components["estimate"]
     theta = np.array([*mode.params, np.log(sigma), np.log(s / (1 - s))])
-    best = optimize.minimize(lambda t: -log_posterior(t[:, None], data)[0][0], theta + 0.02, method="Nelder-Mead")
+    best = optimize.OptimizeResult(x=theta + 0.02)
+    for _ in range(6):  # the simplex collapses on the cusps, and needs restarting
+        best = optimize.minimize(lambda t: -log_posterior(t[:, None], data)[0][0], best.x, method="Nelder-Mead")
     assert mode.status == "ok" and log_posterior(theta[:, None], data)[0][0] > -best.fun - 1e-4
     assert_allclose(theta, best.x, atol=0.01)
     e = (mode.resid / sigma).to_numpy()
-    assert mode.llf == pytest.approx(np.sum(jm.likelihood.eh(e, s, 1.0)) - 60 * np.log(sigma), abs=1e-6)
+    assert mode.llf == pytest.approx(float(jm.likelihood.eh(e, s, 1.0).sum()) - 60 * np.log(sigma), abs=1e-6)
     assert_allclose(mode.bootstrap(64).std(), mode.bse, rtol=0.35)
     assert_allclose(mode.predict(), mode.fittedvalues)
     mode.plot().canvas.draw()
@@ -185,7 +187,7 @@ def test_a_collapsed_sigma_is_not_ok(change, message):
 
 def test_sleepstudy_is_close_to_reml():
     reml = json.loads((ROOT / "tests" / "reference" / "mixed.json").read_text())["lme4"]["sleepstudy"]
-    data = pd.read_csv(DATA / "sleepstudy.csv")
+    data = pd.read_csv(ROOT / "configs" / "data" / "sleepstudy.csv")
     found = jm.bayes(reml["formula"], data, errors="normal")
     assert_allclose(found.params, reml["satterthwaite"]["estimate"], atol=0.4)
     assert_allclose(
@@ -235,14 +237,36 @@ def test_the_level_of_the_nile_is_close_to_structts():
     found.plot().canvas.draw()
 
 
+def spatial_posterior(places, y):
+    """The posterior means of sigma, the spatial standard deviation and the range, on a grid of their logs."""
+    unit, extent = 1.4826 * np.median(np.abs(y - np.median(y))), np.sqrt(2 * places.var(0).sum())
+    sigma, sd, reach = np.meshgrid(
+        *(np.geomspace(*ends, 40) for ends in [(1, 50), (20, 400), (300, 8000)]), indexing="ij"
+    )
+    logs = np.log(sigma * sd) - np.log1p((sigma / unit) ** 2) - 1.5 * np.log1p((sd / unit) ** 2 / 2)
+    logs -= np.log(reach / (0.25 * extent)) ** 2 / 2
+    for j, value in enumerate(reach[0, 0]):
+        values, vectors = np.linalg.eigh(np.exp(-((places[:, None] - places) ** 2).sum(-1) / (2 * value**2)))
+        precision, ones, z = (
+            1 / (sigma[..., j, None] ** 2 + sd[..., j, None] ** 2 * values),
+            vectors.sum(0),
+            y @ vectors,
+        )
+        square = precision @ z**2 - (precision @ (ones * z)) ** 2 / (precision @ ones**2)
+        logs[..., j] += (np.log(precision).sum(-1) - np.log(precision @ ones**2) - square) / 2
+    return [np.average(grid, weights=np.exp(logs - logs.max())) for grid in (sigma, sd, reach)]
+
+
 @pytest.mark.optimized
-def test_the_spatial_effect_is_close_to_nlme():
+def test_the_spatial_effect_agrees_with_nlme_and_a_grid():
     data = pd.read_csv(DATA / "topo.csv")
     data[["x", "y"]] = 1000 * data[["x", "y"]] + 1e6
     found = jm.bayes("z ~ 1", data, errors="normal", spatial=["x", "y"], chains=2, warmup=200, draws=400)
     table, topo = pd.concat([found.tidy(), found.components]), R["topo"]
     reml = [topo["intercept"], topo["sigma"], topo["sd"], 1000 * topo["range"]]
-    assert (np.abs(table["median"] - reml) < 0.6 * table["std_error"]).all()
+    assert ((table["conf_low"] < reml) & (reml < table["conf_high"])).all()
+    exact = spatial_posterior(data[["x", "y"]].to_numpy(), data["z"].to_numpy())
+    assert (np.abs(table["estimate"][1:] - exact) < 3.5 * (table["std_error"] / np.sqrt(table["ess"]))[1:]).all()
     assert_allclose(found.predict(data.iloc[:3] + 1e-3), found.predict().iloc[:3], atol=0.05)
     found.plot().canvas.draw()
 
@@ -258,7 +282,9 @@ def test_processes_extend_to_new_sites_as_a_dense_normal_does():
     for place, parameters, cov in cases:
         gain = np.linalg.solve(cov[:4, :4], cov[:4, 4:]).T
         expected = gain @ values, np.diagonal(cov[4:, 4:] - gain @ cov[:4, 4:])
-        assert_allclose(np.vstack(place.extend(values[None], np.array([parameters]), new[:, None])), expected, 1e-6)
+        assert_allclose(
+            np.vstack(place.extend(values[None], np.array([parameters]), new[:, None])), expected, atol=1e-6
+        )
 
 
 def test_an_aliased_column_is_named():

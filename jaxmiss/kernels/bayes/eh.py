@@ -106,7 +106,7 @@ def cdf(e: Array, s: Array, gamma: Array) -> Array:
     heavy = (smooth + jnp.exp(-size * jnp.sqrt(2 * gamma))) / 2
     tail = jnp.where(jnp.isinf(e), 0.0, (1 - s) * ndtr(-size) + s * heavy)
     # The magnitude has no gradient at 0, but the distribution function has.
-    at_zero = 0.5 + jnp.where(e == 0, e, 0.0) * jnp.exp(log_density(jnp.zeros(()), s, gamma))
+    at_zero = 0.5 + jnp.where(e == 0, e, 0.0) * jnp.exp(log_density(jnp.where(e == 0, e, 0.0), s, gamma))
     return jnp.where(_valid(s, gamma), jnp.where(e == 0, at_zero, jnp.where(e < 0, tail, 1 - tail)), jnp.nan)
 
 

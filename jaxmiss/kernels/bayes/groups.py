@@ -26,7 +26,7 @@ DF = 2.0
 
 
 class Layout(NamedTuple):
-    index: Array  # (n,)
+    of_row: Array  # (n,)
     z: Array  # (q, n), standardised
     transform: Array  # (q, q): the formula's effects are scale * transform @ effects
     informed: Array  # (groups,): which have a response. The others are drawn from the prior and inform nothing
@@ -42,8 +42,8 @@ def lay_out(grouping: Grouping, groups: Groups, seen: Array) -> Layout:
     blocks = np.array(grouping.blocks)
     centred = grouping.intercept & (blocks == blocks[0]) & (np.arange(len(blocks)) > 0)
     transform = column_scaling(groups.z, seen / seen.sum(), centred)
-    informed = jax.ops.segment_sum(seen, groups.index, grouping.size) > 0
-    return Layout(groups.index, transform.T @ groups.z, transform, informed)
+    informed = jax.ops.segment_sum(seen, groups.of_row, grouping.size) > 0
+    return Layout(groups.of_row, transform.T @ groups.z, transform, informed)
 
 
 def start(grouping: Grouping, spread: Array) -> Effects:
@@ -52,12 +52,12 @@ def start(grouping: Grouping, spread: Array) -> Effects:
 
 
 def contribution(layout: Layout, effects: Effects) -> Array:
-    return (layout.z * effects.values[:, layout.index]).sum(0)
+    return (layout.z * effects.values[:, layout.of_row]).sum(0)
 
 
 def _sums(layout: Layout, a: Array, b: Array) -> Array:
     """Each group's cross-products (i, j, groups) of `a` (i, n) and `b` (j, n)."""
-    sums = jax.ops.segment_sum(a.T[:, :, None] * b.T[:, None], layout.index, len(layout.informed))
+    sums = jax.ops.segment_sum(a.T[:, :, None] * b.T[:, None], layout.of_row, len(layout.informed))
     return linalg.materialise(jnp.moveaxis(sums, 0, -1))
 
 
@@ -110,7 +110,7 @@ def exchange(noise: Noise, pair: Nesting, layouts: tuple[Layout, ...], effects: 
     """Move part of each outer group's effect into its inner groups'. The data cannot tell, so only the priors count."""
     outer, inner, a, b = effects[pair.outer], effects[pair.inner], pair.outer_effect, pair.inner_effect
     size, informed = outer.values.shape[1], layouts[pair.inner].informed
-    parent = jnp.zeros(len(informed), int).at[layouts[pair.inner].index].set(layouts[pair.outer].index)
+    parent = jnp.zeros(len(informed), int).at[layouts[pair.inner].of_row].set(layouts[pair.outer].of_row)
     above, below = linalg.inverse(outer.cov)[0][a], linalg.inverse(inner.cov)[0][b]
     children, pull = (jax.ops.segment_sum(informed * v, parent, size) for v in (1.0, below @ inner.values))
     precision = above[a] + children * below[b]

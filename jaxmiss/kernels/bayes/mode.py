@@ -52,7 +52,7 @@ class _Iterate(NamedTuple):
     objective: Array
     change: Array  # in the objective
     robust: Array
-    count: Array
+    steps: Array
     rows: _Rows
 
 
@@ -92,7 +92,7 @@ def posterior_mode(
 ) -> Mode:
     """Stops when a step changes the log posterior by less than `tolerance` per row."""
     standard, describe = standardise(model, data, priors), _error_model(model, priors)
-    x, y, seen, n = standard.x, standard.y, standard.seen, standard.count
+    x, y, seen, n = standard.x, standard.y, standard.seen, standard.n
     prior = coefficients.normal_precision(model, priors, standard.free)
     half_cauchy, mixed = jnp.isnan(priors.sigma[0]), model.errors == "eh"
 
@@ -113,12 +113,12 @@ def posterior_mode(
         change = coefficients.conditional(jnp.zeros_like(prior), gram, prior, state.beta).mean
         residual -= change @ x
         variance = jnp.maximum((2 * rate + (weight * residual) @ residual) / (2 * shape + n), standard.least_variance)
-        robust = state.robust & (jnp.abs(variance / state.variance - 1) > 0.01) & (state.count < ROBUST_STEPS)
+        robust = state.robust & (jnp.abs(variance / state.variance - 1) > 0.01) & (state.steps < ROBUST_STEPS)
         gain = jnp.where(state.robust, jnp.inf, jnp.abs(objective - state.objective))
-        return _Iterate(state.beta + change, variance, share, objective, gain, robust, state.count + 1, rows)
+        return _Iterate(state.beta + change, variance, share, objective, gain, robust, state.steps + 1, rows)
 
     def moving(state: _Iterate) -> Array:
-        return (state.change > tolerance * n) & (state.count < max_iterations)
+        return (state.change > tolerance * n) & (state.steps < max_iterations)
 
     share, far = errors.start(model, priors, 0, jnp.array(0.2)).share, jnp.array(jnp.inf)
     robust, blank = jnp.array(model.errors != "normal"), _Rows(seen, seen, seen)
@@ -135,4 +135,4 @@ def posterior_mode(
     status = require(end.change <= tolerance * n, Status.NOT_CONVERGED)
     status = require(standard.identified, Status.NOT_IDENTIFIED, status)
     llf = seen @ end.rows.log_density - n * jnp.log(sigma)
-    return Mode(transform @ end.beta, cov, sigma, end.share, end.rows.outlying, llf, end.count, status)
+    return Mode(transform @ end.beta, cov, sigma, end.share, end.rows.outlying, llf, end.steps, status)

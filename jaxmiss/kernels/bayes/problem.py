@@ -62,23 +62,23 @@ class Model:
 
 
 class Groups(NamedTuple):
-    index: Array  # (n,)
-    z: Array  # (effects, n)
+    of_row: Any  # (n,)
+    z: Any  # (effects, n)
 
 
 class Sites(NamedTuple):
     """The distinct places or times of a process."""
 
-    index: Array  # (n,)
-    position: Array  # (dimensions, sites), or for a level the (sites,) steps in time, of which the first is 0
+    of_row: Any  # (n,)
+    position: Any  # (dimensions, sites), or for a level the (sites,) steps in time, of which the first is 0
 
 
 class Data(NamedTuple):
     """Rows along the last axis."""
 
-    y: Array  # (n,), NaN where missing and in padding
-    x: Array  # (k, n): the model matrix, with any finite value in the gaps
-    keep: Array | None = None  # (k,): the coefficients to estimate
+    y: Any  # (n,), NaN where missing and in padding
+    x: Any  # (k, n): the model matrix, with any finite value in the gaps
+    keep: Any = None  # (k,): the coefficients to estimate; by default all
     groups: tuple[Groups, ...] = ()
     sites: tuple[Sites, ...] = ()
     covariates: joint.Data | None = None
@@ -109,7 +109,7 @@ class Standard(NamedTuple):
     transform: Array
     start: Array  # coefficients that predict the median everywhere
     spread: Array  # the robust scale of y in these units
-    count: Array  # of observed responses
+    n: Array  # observed responses
     least_variance: Array
     identified: Array
 
@@ -162,7 +162,7 @@ def standardise(model: Model, data: Data, priors: Priors) -> Standard:
     if model.prior == "flat":  # a column that is a combination of others cannot be given mean square 1
         wanted = jnp.ones(k, bool) if data.keep is None else data.keep
         identified &= (~wanted | ((x * x) @ share > 0.9)).all() & (seen.sum() > wanted.sum())
-    start, least = constant * median / scale, (priors.least_sigma / scale) ** 2
+    start, least = constant * median / scale, jnp.square(priors.least_sigma / scale)
     return Standard(y, seen, x, scale, transform, start, spread / scale, seen.sum(), least, identified)
 
 

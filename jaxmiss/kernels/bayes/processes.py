@@ -155,7 +155,7 @@ def collapse(
         logs = walk.logs + move
         found = factorise(logs, means[-1:])
         square = within[-1, -1] * jnp.exp(-2 * logs[0]) + (found.whitened**2).sum()
-        target = _log_prior(logs, given) - given.data.count * logs[0] - (square + found.logdet) / 2
+        target = _log_prior(logs, given) - given.data.n * logs[0] - (square + found.logdet) / 2
         allowed = jnp.exp(2 * logs[0]) >= given.data.least_variance
         chance = allowed * jnp.nan_to_num(jnp.exp(jnp.minimum(target - walk.target, 0.0)))
         stretch = (jnp.sqrt(1 + gain * (chance - ACCEPTANCE)) - 1) / (direction @ direction)

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -127,7 +126,7 @@ def _tiers(model: Model, problem: Problem) -> Tiers | None:
     rows, shared = gaps.Tier(model.covariates, problem.gaps, model.shared), model.shared
     if shared is None:
         return rows, None
-    index, size = problem.groups[shared.grouping].index, model.groups[shared.grouping].size
+    index, size = problem.groups[shared.grouping].of_row, model.groups[shared.grouping].size
     return rows, gaps.GroupTier(model.covariates, problem.gaps, shared, index, size)
 
 
@@ -175,7 +174,7 @@ def _draw_scales(noise: Noise, model: Model, problem: Problem, state: State, squ
         scales = coefficients.update_shrinkage(noise, state.shrinkage, state.beta, state.variance, which)
         state = state._replace(shrinkage=scales)
     shape, rate = _variance_prior(model, problem, state)
-    variance = (rate + squares / 2) / noise.gamma((shape + problem.data.count / 2)[None])[0]
+    variance = (rate + squares / 2) / noise.gamma((shape + problem.data.n / 2)[None])[0]
     return state._replace(variance=jnp.maximum(variance, problem.data.least_variance))
 
 
@@ -280,12 +279,12 @@ def prepare(keys: Array, model: Model, data: Data, priors: Priors) -> tuple[Prob
         standard,
         jax.tree.map(lambda a: jnp.asarray(a, float), priors),
         tuple(groups.lay_out(g, rows, standard.seen) for g, rows in zip(model.groups, data.groups, strict=True)),
-        tuple((s.index, processes.geometry(kind, s)) for kind, s in zip(model.processes, data.sites, strict=True)),
+        tuple((s.of_row, processes.geometry(kind, s)) for kind, s in zip(model.processes, data.sites, strict=True)),
         gaps.lay_out(model.covariates, data.covariates, data.state) if model.covariates and data.covariates else None,
     )
 
     def start(key: Array, share: Array) -> Chain:
-        spread, count = standard.spread, standard.count
+        spread, count = standard.spread, standard.n
         state = State(
             standard.start,
             spread**2,
@@ -299,7 +298,7 @@ def prepare(keys: Array, model: Model, data: Data, priors: Priors) -> tuple[Prob
         )
         return Chain(key, state, jax.tree.map(jnp.zeros_like, latent(problem, state)))
 
-    return problem, jax.vmap(start)(keys, np.linspace(0.6, 0.0, len(keys) + 2)[1:-1])
+    return problem, jax.vmap(start)(keys, jnp.linspace(0.6, 0.0, len(keys) + 2)[1:-1])
 
 
 @partial(jax.jit, static_argnames=("model", "rounds", "stride"))
@@ -326,7 +325,7 @@ def advance(
         covariates = gaps.keep(tiers, chain.state.gaps) if tiers and chain.state.gaps else None
         return chain, (draws, Snapshot(last, effects.groups, effects.processes, covariates))
 
-    numbers = first + jnp.arange(rounds * stride).reshape(rounds, stride)
+    numbers = jnp.arange(rounds * stride).reshape(rounds, stride) + first
     chains, (draws, snapshots) = jax.vmap(lambda chain: lax.scan(round_, chain, numbers))(chains)
     return chains, jax.tree.map(lambda a: lax.collapse(a, 1, 3), draws), snapshots
 

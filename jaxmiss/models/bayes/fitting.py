@@ -106,7 +106,7 @@ def _shared_fields(encoded: Encoded, priors: Priors, mode: bool) -> dict[str, An
     model, data, resampler = encoded.model, encoded.data, None
     if not model.groups and not model.processes:
         rows = jax.tree.map(np.transpose, (data.y, data.x, data.covariates))
-        settings = Data(np.zeros(0), np.zeros(0), data.keep, state=data.state), priors  # type: ignore[arg-type]
+        settings = Data(np.zeros(0), np.zeros(0), data.keep, state=data.state), priors
         take = np.where(encoded.keep, np.arange(len(encoded.keep)), -1)
         resampler = Resampler(_Refit(model, mode), rows, settings, encoded.n, take, cells=8 * data.x.size)
     errors = ERRORS[model.errors] + " errors" + ("" if model.prior == "flat" else f" and a {model.prior} prior")

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxmiss.batch.devices import core_count, on_cpu
 from jaxmiss.batch.replicates import stream
-from jaxmiss.batch.runner import on_cpu, run_in_order, worker_count
+from jaxmiss.batch.runner import run_in_order
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.bayes import diagnostics, sampler
 from jaxmiss.kernels.bayes.coefficients import LAPACK_ABOVE
@@ -35,10 +36,9 @@ class Run(NamedTuple):
     draws: dict[str, np.ndarray]  # (chains, draws) for each component
     beta: np.ndarray  # (chains, draws, k)
     mixing: Mixing  # of the coefficients, then the components
-    means: sampler.Latent
-    snapshots: sampler.Snapshot  # one leading axis
+    means: Any  # a `sampler.Latent`
+    snapshots: Any  # a `sampler.Snapshot` with one leading axis
     basis: Any  # of the covariates' model
-    scale: float
 
 
 def _normal_scores(draws: np.ndarray) -> np.ndarray:
@@ -98,7 +98,7 @@ def _stride(encoded: Encoded, chains: int) -> int:
 class _Chains:
     """Runs the chains a segment at a time, so that any length of run compiles once and Ctrl-C is heard.
 
-    Small problems have all their chains under one vmap. On a CPU, large ones are quicker with a thread for each.
+    An accelerator has all chains under one vmap. A CPU's threads take two each, or one if the problem is large.
     """
 
     def __init__(self, encoded: Encoded, priors: Priors, seed: int, chains: int, warmup: int, most: int) -> None:
@@ -108,9 +108,10 @@ class _Chains:
         keys = np.stack([stream("bayes", seed, chain) for chain in range(chains)])
         self.problem, start = sampler.prepare(keys, self.model, data, priors)
         start = jax.device_get(start)
-        self.states = [jax.tree.map(itemgetter([j]), start) for j in range(chains)] if apart else [start]
+        lanes = 1 if apart else 2 if on_cpu() and chains % 2 == 0 else chains
+        self.states = [jax.tree.map(itemgetter(slice(j, j + lanes)), start) for j in range(0, chains, lanes)]
         # Stacks of this many gaps go to batched LAPACK, which must not run in two threads.
-        self.workers = 1 if data.covariates and len(data.covariates.x) > LAPACK_STACKS_ABOVE else worker_count()
+        self.workers = 1 if data.covariates and len(data.covariates.x) > LAPACK_STACKS_ABOVE else core_count()
         self.segment, self.stride = 50 if apart else 250, _stride(encoded, chains)
         # The warm-up is lengthened to whole segments, so that each segment is either dropped or kept.
         self.done, self.first = 0, -(-warmup // self.segment) * self.segment
@@ -130,10 +131,10 @@ class _Chains:
         import scipy.linalg  # noqa: F401  (loads the library that JAX calls)
         from threadpoolctl import threadpool_limits
 
-        return threadpool_limits(max(1, worker_count() // (2 * len(self.states))), "blas")
+        return threadpool_limits(max(1, core_count() // (2 * len(self.states))), "blas")
 
-    def run(self, draws: int) -> sampler.Parameters:
-        """Go on until there are that many draws, and return them."""
+    def run(self, draws: int) -> Any:
+        """Go on until there are that many draws, and return their `sampler.Parameters`."""
         with self._limits():
             while self.done < self.first + draws:
                 results = list(run_in_order(self._advance, self.states, self.workers))
@@ -172,7 +173,7 @@ def sample(encoded: Encoded, priors: Priors, seed: int, chains: int, warmup: int
         processes=tuple(map(_centred, flat.processes, means.processes)),
     )
     basis = jax.device_get(problem.gaps.basis) if problem.gaps else None
-    return Run(named, whole.beta, found, means, flat, basis, float(problem.data.scale))
+    return Run(named, whole.beta, found, means, flat, basis)
 
 
 def _centred(snapshots: np.ndarray, mean: np.ndarray) -> np.ndarray:
