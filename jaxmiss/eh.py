@@ -25,12 +25,12 @@ def cdf(e: ArrayLike, s: ArrayLike, gamma: ArrayLike = 1.0) -> Array:
     return eh.cdf(*_floats(e, s, gamma))
 
 
-def sample_log(key: Array, shape: tuple[int, ...], s: ArrayLike, gamma: ArrayLike = 1.0) -> tuple[Array, Array]:
+def sample_log(key: Array, shape: int | tuple[int, ...], s: ArrayLike, gamma: ArrayLike = 1.0) -> tuple[Array, Array]:
     """Draws as their signs and the logs of their magnitudes, which stay finite where the draws would not."""
-    return eh.draw_log(key, tuple(shape), *_floats(s, gamma))
+    return eh.draw_log(key, (shape,) if isinstance(shape, int) else tuple(shape), *_floats(s, gamma))
 
 
-def sample(key: Array, shape: tuple[int, ...], s: ArrayLike, gamma: ArrayLike = 1.0) -> Array:
+def sample(key: Array, shape: int | tuple[int, ...], s: ArrayLike, gamma: ArrayLike = 1.0) -> Array:
     """Draws. A share of about s / 1420^gamma lies beyond floating point, and is infinite; see `sample_log`."""
     sign, log_size = sample_log(key, shape, s, gamma)
     return sign * jnp.exp(log_size)

@@ -1,4 +1,4 @@
-"""Bayesian regression with EH errors: B8, and a large fit."""
+"""Bayesian regression with EH errors: B8, and large fits."""
 
 import sys
 import tomllib
@@ -60,4 +60,17 @@ def large(folder, peers):
     return [{"row": "EH Gibbs, 100,000 x 20, cold", "ours": seconds}]
 
 
-ROWS = {"B8": b8, "bayes_large": large}
+def spatial(folder, peers):
+    rng = np.random.default_rng(0)
+    x, east, north = rng.random((3, 500))
+    y = x + np.sin(6 * east) + np.cos(5 * north) + 0.5 * rng.normal(size=500) + 5 * (rng.random(500) < 0.05)
+    data = {"y": y, "x": x, "east": east, "north": north}
+    return [
+        {
+            "row": "EH Gibbs, 500 places, cold",
+            "ours": timed(jm.bayes, "y ~ x", data, spatial=["east", "north"], draws=1000)[0],
+        }
+    ]
+
+
+ROWS = {"B8": b8, "bayes_large": large, "bayes_spatial": spatial}

@@ -261,7 +261,7 @@ def spatial_posterior(places, y):
 def test_the_spatial_effect_agrees_with_nlme_and_a_grid():
     data = pd.read_csv(DATA / "topo.csv")
     data[["x", "y"]] = 1000 * data[["x", "y"]] + 1e6
-    found = jm.bayes("z ~ 1", data, errors="normal", spatial=["x", "y"], chains=2, warmup=200, draws=400)
+    found = jm.bayes("z ~ .", data, errors="normal", spatial=["x", "y"], chains=2, warmup=200, draws=400)
     table, topo = pd.concat([found.tidy(), found.components]), R["topo"]
     reml = [topo["intercept"], topo["sigma"], topo["sd"], 1000 * topo["range"]]
     assert ((table["conf_low"] < reml) & (reml < table["conf_high"])).all()

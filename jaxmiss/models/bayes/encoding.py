@@ -18,6 +18,7 @@ from jaxmiss.tables.formula.model_frame import Binder, Coder, Formula, independe
 LARGEST_RESPONSE = 1e105
 REPEATS = 5  # of a value within groups, without an exception, that show a covariate to belong to the groups
 MAX_EFFECTS = 12  # per grouping
+MAX_ROWS = 2_000_000
 MAX_CELLS = 40_000_000  # rows x coefficients x random effects of one grouping
 
 
@@ -76,6 +77,8 @@ class Encoded:
     def __init__(
         self, formula: GroupedFormula, frame: pd.DataFrame, model: problem.Model, spatial: list[str], time: str | None
     ) -> None:
+        if len(frame) > MAX_ROWS:
+            raise InputError(f"The table has {len(frame):,} rows; the limit of jm.bayes is {MAX_ROWS:,}.")
         self.formula, self.notes = formula, list[str]()
         self.response = read_response(formula.fixed, frame)
         placing = [*formula.labels, *spatial, *([time] if time else [])]

@@ -97,8 +97,8 @@ def _tail_advice(terms: tuple[str, ...], beta: np.ndarray) -> list[str]:
     low, high = np.quantile(beta, [0.025, 0.975], axis=0)
     heavy = beta.std(0) > HEAVY_TAIL * (high - low) / 3.92
     return [
-        f"So few rows inform {listing(np.array(terms, object)[heavy])} that the posterior is as heavy-tailed as the "
-        "errors, and its mean is unstable. Use the median and the interval, or prior='normal'."
+        f"So few rows inform {listing(np.array(terms, object)[heavy])} that the posterior is heavy-tailed, "
+        "and its mean is unstable. Use the median and the interval, or prior='normal'."
     ] * int(heavy.any())
 
 
@@ -150,7 +150,8 @@ def _posterior(encoded: Encoded, priors: Priors, run: posterior.Run) -> BayesFit
     beta = run.beta.reshape(-1, k)
     status, advice = _mixing_advice([*encoded.terms, *run.draws], run)
     with np.errstate(all="ignore"):
-        doubts = _sigma_advice(encoded, priors, run.draws) + _tail_advice(encoded.terms, beta)
+        doubts = _sigma_advice(encoded, priors, run.draws)
+        doubts += _tail_advice(encoded.terms, beta) if encoded.model.prior == "flat" else []
         beta = np.where(keep, beta, np.nan)
         covariance = np.atleast_2d(np.cov(beta.T))
     notes = list(encoded.notes)
@@ -224,11 +225,14 @@ def bayes(
         raise InputError(f"The formula comes first, as text such as 'y ~ x + z', not {type(formula).__name__}.")
     given = as_frame(data)
     frame = as_frame(given.rename(columns=str))
-    parsed = grouped_formula(formula, frame)
-    if parsed.repeated:
-        raise InputError("jm.bayes has no residual structures. Use random effects or time=, or else jm.lmm.")
     coordinates = [] if spatial is None else [str(name) for name in select(given.columns, spatial, "spatial column")]
     times = [] if time is None else [str(name) for name in select(given.columns, [time], "time column")]
+    try:  # a dot leaves out the places and times, unless the formula names them
+        parsed = grouped_formula(formula, frame.drop(columns=coordinates + times))
+    except InputError:
+        parsed = grouped_formula(formula, frame)
+    if parsed.repeated:
+        raise InputError("jm.bayes has no residual structures. Use random effects or time=, or else jm.lmm.")
     processes = (correlation,) * bool(coordinates) + ("level",) * bool(times)
     model = replace(model, processes=processes)
     encoded = Encoded(parsed, frame, model, coordinates, times[0] if times else None)
