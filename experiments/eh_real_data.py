@@ -38,7 +38,7 @@ def houses():
     east = (data["longitude"] - data["longitude"].mean()) * np.cos(np.radians(data["latitude"].mean()))
     data = data.assign(east_km=111.2 * east, north_km=111.2 * (data["latitude"] - data["latitude"].mean()))
     formula = "log(price) ~ log(sqft) + beds + baths"
-    fit = jm.bayes(formula, data, spatial=["east_km", "north_km"], draws=500)
+    fit = jm.bayes(formula, data, spatial=["east_km", "north_km"], warmup=250, draws=400)
     print(fit.summary())
     scored = data[["price", "sqft"]].assign(expected=np.exp(fit.fittedvalues), outlier=fit.outlier_probability)
     print(scored.nlargest(5, "outlier").round(2))

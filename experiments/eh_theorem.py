@@ -44,7 +44,7 @@ def plot(table):
             ax.loglog(own["size"], own[term], "o-", markersize=4, label=name)
         ax.set(title=title, xlabel="Size of the outliers, in sigmas")
         ax.spines[["top", "right"]].set_visible(False)
-    axes[0].set_ylabel("Distance from the clean posterior")
+    axes[0].set_ylabel("Distance from the clean rows' posterior")
     axes[0].legend(frameon=False)
     return figure
 
