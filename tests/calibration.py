@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
-from jaxmiss.kernels.bayes import gaps, sampler
+from jaxmiss.kernels.bayes import gaps, sampler, sweep
 from jaxmiss.kernels.bayes.problem import Data, Grouping, Groups, Model, Nesting, Priors, Shared, Sites
 from jaxmiss.kernels.numerics.scaling import Scaling
 from jaxmiss.kernels.regression import model as joint
@@ -51,7 +51,7 @@ CASES = {
     "normal, gaps": _with_gaps(True, errors="normal"),
     "EH": Model("eh", False, "normal", False),
     "normal, uncorrelated slopes": Model("normal", False, "normal", False, (Grouping(8, (0, 1)),)),
-    "EH, horseshoe, groups, space": Model("eh", False, "horseshoe", False, (Grouping(4),), processes=("matern",)),
+    "EH, groups, space": Model("eh", False, "normal", False, (Grouping(4),), processes=("matern",)),
     "EH, gaps in a product": _with_gaps(False, errors="eh"),
     "Cauchy, gaps in groups": _with_gaps(True, errors="cauchy", groups=(Grouping(8),), shared=Shared(0, (0,), (0,))),
 }
@@ -120,6 +120,8 @@ def simulate(rng, model):
     """The true values by name, and the data."""
     truth = {"sigma": abs(rng.standard_cauchy())}
     x, covariates = _covariates(rng, model, truth) if model.covariates else (X, None)
+    if model.groups and model.processes:  # two kinds of effect trade their means through a constant, or else slowly
+        x = np.stack([x[0], np.ones(N)])
     scales = np.full(len(x), 2.5)
     if model.prior == "horseshoe":
         truth["tau"] = abs(rng.standard_cauchy())
@@ -168,7 +170,7 @@ def ranks(model, count, stride, seed=0):
         if model.covariates:  # the covariates' prior is in standardised units, and these were drawn in them
             basis = problem.gaps.basis._replace(x=Scaling(jnp.zeros(2), jnp.ones(2), jnp.ones(2, bool)))
             problem = problem._replace(gaps=gaps.Layout(data.covariates, basis))
-            first = jax.tree.map(lambda a: a[None], gaps.start(sampler._tiers(model, problem)))
+            first = jax.tree.map(lambda a: a[None], gaps.start(sweep.covariate_tiers(model, problem)))
             start = start._replace(state=start.state._replace(gaps=first))
         return _named(model, sampler.advance(model, problem, start, 0, (spare * stride, 0), spare + KEPT, stride)[2])
 

@@ -53,7 +53,6 @@ class _Iterate(NamedTuple):
     change: Array  # in the objective
     robust: Array
     steps: Array
-    rows: _Rows
 
 
 def _share_step(share: Array, outlying: Array, seen: Array, priors: Priors) -> Array:
@@ -115,24 +114,24 @@ def posterior_mode(
         variance = jnp.maximum((2 * rate + (weight * residual) @ residual) / (2 * shape + n), standard.least_variance)
         robust = state.robust & (jnp.abs(variance / state.variance - 1) > 0.01) & (state.steps < ROBUST_STEPS)
         gain = jnp.where(state.robust, jnp.inf, jnp.abs(objective - state.objective))
-        return _Iterate(state.beta + change, variance, share, objective, gain, robust, state.steps + 1, rows)
+        return _Iterate(state.beta + change, variance, share, objective, gain, robust, state.steps + 1)
 
     def moving(state: _Iterate) -> Array:
         return (state.change > tolerance * n) & (state.steps < max_iterations)
 
     share, far = errors.start(model, priors, 0, jnp.array(0.2)).share, jnp.array(jnp.inf)
-    robust, blank = jnp.array(model.errors != "normal"), _Rows(seen, seen, seen)
-    end = lax.while_loop(
-        moving, step, _Iterate(standard.start, standard.spread**2, share, -far, far, robust, jnp.array(0), blank)
-    )
+    robust = jnp.array(model.errors != "normal")
+    first = _Iterate(standard.start, standard.spread**2, share, -far, far, robust, jnp.array(0))
+    end = lax.while_loop(moving, step, first)
     e = (y - end.beta @ x) / jnp.sqrt(end.variance) + WINDOW * jnp.array([[-1.0], [0.0], [1.0]])
-    size = jnp.clip(jnp.abs(e), NEAREST, errors.LARGEST)
-    below, score, above = seen * jnp.sign(e) * size * describe(size.ravel(), end.share).weight.reshape(e.shape)
+    size = jnp.minimum(jnp.abs(e), errors.LARGEST)
+    rows = jax.tree.map(lambda a: a.reshape(e.shape), describe(size.ravel(), end.share))
+    below, score, above = seen * jnp.sign(e) * jnp.maximum(size, NEAREST) * rows.weight
     slope, spare = (above - below).sum() / (2 * WINDOW * n), jnp.maximum(n - standard.free.sum(), 1)
     information = (x * seen) @ x.T * slope**2 * spare / (score @ score * end.variance)
     transform, sigma = standard.scale * standard.transform, standard.scale * jnp.sqrt(end.variance)
     cov = transform @ linalg.inverse(information + jnp.diag(prior))[0] @ transform.T
     status = require(end.change <= tolerance * n, Status.NOT_CONVERGED)
     status = require(standard.identified, Status.NOT_IDENTIFIED, status)
-    llf = seen @ end.rows.log_density - n * jnp.log(sigma)
-    return Mode(transform @ end.beta, cov, sigma, end.share, end.rows.outlying, llf, end.steps, status)
+    llf = seen @ rows.log_density[1] - n * jnp.log(sigma)
+    return Mode(transform @ end.beta, cov, sigma, end.share, rows.outlying[1], llf, end.steps, status)
