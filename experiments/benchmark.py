@@ -14,10 +14,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import first_answer, logistic, mixed, normal
+from benchmarks import bayes, first_answer, logistic, mixed, normal
 from benchmarks.timing import peak_gigabytes
 
-ROWS = {**normal.ROWS, **logistic.ROWS, **mixed.ROWS, **first_answer.ROWS}
+ROWS = {**normal.ROWS, **logistic.ROWS, **bayes.ROWS, **mixed.ROWS, **first_answer.ROWS}
 
 
 def run_row(name, peers):

@@ -1,9 +1,11 @@
+from . import eh as eh
 from . import kernels as kernels
 from . import likelihood as likelihood
 from .batch.devices import use_device as use_device
 from .errors import FitWarning as FitWarning
 from .errors import InputError as InputError
 from .models.ampute import ampute as ampute
+from .models.bayes.fitting import bayes as bayes
 from .models.censored import censored_exponential as censored_exponential
 from .models.deletion import listwise as listwise
 from .models.deletion import pairwise as pairwise

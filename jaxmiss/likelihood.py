@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxmiss.eh import logpdf as eh  # noqa: F401
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.em import normal as _normal
 from jaxmiss.kernels.mixed.marginal import marginal

@@ -27,6 +27,9 @@ MODELS = {
     "logistic by SAEM": "jm.logistic('I(Temp > 80) ~ Ozone * Solar.R', data)",
     "lmm": "jm.lmm('Ozone ~ Temp + (Wind | Month)', data)",
     "lmm, MMRM": "jm.lmm('Ozone ~ Temp + us(Month | Day)', data, df='kenward_roger')",
+    "bayes": "jm.bayes('Ozone ~ Wind + Temp', data)",
+    "bayes with gaps and groups": "jm.bayes('Ozone ~ Solar.R + Wind + (1 | Month)', data)",
+    "bayes, mode": "jm.bayes('Ozone ~ Wind + Temp', data, method='mode')",
     "maximize": "jm.maximize(lambda p: jm.likelihood.normal(*p, data[['Ozone', 'Wind']].to_numpy()), "
     "(numpy.ones(2), numpy.eye(2)), constraints=(None, 'covariance'))",
 }

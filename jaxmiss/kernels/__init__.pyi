@@ -1,3 +1,7 @@
+from .bayes.mode import posterior_mode as posterior_mode
+from .bayes.problem import Priors as Priors
+from .bayes.problem import bayes_problem as bayes_problem
+from .bayes.sampler import gibbs as gibbs
 from .em.censored import censored_em as censored_em
 from .em.driver import run_em as run_em
 from .em.mixture import mixture_em as mixture_em

@@ -24,6 +24,7 @@ class Estimates(NamedTuple):
     std_error: Array | None
     df: Array | float
     status: Array
+    draws: Array | None = None  # (terms, draws) from a posterior, whose quantiles are then the interval
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxmiss.errors import InputError, check_choice, listing
 from jaxmiss.kernels.numerics import linalg, random
-from jaxmiss.study import outcome_model, schema
+from jaxmiss.study import contaminated, outcome_model, schema
 from jaxmiss.study.config import plain
 from jaxmiss.study.longitudinal import longitudinal
 from jaxmiss.study.schema import parse
@@ -95,6 +95,7 @@ class Sources:
             "normal": _normal,
             "logistic": _logistic,
             "longitudinal": longitudinal,
+            "contaminated": contaminated.build,
             "table": self._table,
         }
         check_choice("data.model", model, builders)

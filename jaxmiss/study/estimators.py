@@ -59,6 +59,8 @@ class Scorer:
         if answer.std_error is not None:
             error, df = answer.std_error[take], jnp.broadcast_to(answer.df, answer.estimate.shape)[take]
             low, high = links.interval(estimate, error * critical_value(df, self.level), scales)
+            if answer.draws is not None:
+                low, high = jnp.quantile(answer.draws[take], (1 + np.array([-self.level, self.level])) / 2, axis=1)
             finite &= (jnp.isfinite(error) & (low <= high)) | ~np.array(self.expects_errors)
         covered = jnp.where(low <= high, (low <= truth) & (truth <= high), -1)
         rejected = jnp.where((low <= high) & (scales != Link.LOG), (low > 0) | (high < 0), -1)

@@ -111,7 +111,7 @@ class Design:
 
 class Method(Section):
     name: ClassVar[str]
-    families: ClassVar[tuple[str, ...]] = ("normal", "logistic", "longitudinal")
+    families: ClassVar[tuple[str, ...]] = ("normal", "logistic", "longitudinal", "contaminated")
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
         raise NotImplementedError

@@ -16,6 +16,7 @@ from jaxmiss.kernels.missing.deletion import pairwise
 from jaxmiss.kernels.missing.hot_deck import hot_deck
 from jaxmiss.kernels.missing.impute import mean_impute, regression_impute
 from jaxmiss.kernels.missing.ridge import imputation_model
+from jaxmiss.study.bayes_methods import Bayes, BayesMode
 from jaxmiss.study.method import Design, Method, Sample
 from jaxmiss.study.mixed_methods import LMM, LOCF, MMRM, LeastSquares, RepeatedAnova
 from jaxmiss.study.regression_methods import SAEM, Exact, Semiparametric
@@ -154,6 +155,8 @@ METHODS: dict[str, type[Method]] = {
         Exact,
         SAEM,
         Semiparametric,
+        Bayes,
+        BayesMode,
         LMM,
         MMRM,
         LeastSquares,
