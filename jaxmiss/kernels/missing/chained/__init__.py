@@ -1,0 +1,1 @@
+"""Multiple imputation by chained equations: one regression per incomplete column, visited in turn."""
