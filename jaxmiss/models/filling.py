@@ -36,7 +36,7 @@ class Task(NamedTuple):
         if partial and not categories:
             raise InputError(
                 f"Categorical columns {listing(partial)} have gaps, which this method would fill with numbers. "
-                "Use jm.impute(data, 'hot_deck'), or leave them out with `columns`."
+                "Use jm.mice, or jm.impute(data, 'hot_deck'), or leave them out with `columns`."
             )
         unused = [name for name in kinds if kinds[name] == "other"]
         values, sources = frames.predictors(frame, [name for name in kinds if name not in unused], limit)

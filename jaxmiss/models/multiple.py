@@ -1,65 +1,49 @@
 """``jm.multiple_impute``: proper multiple imputation under the normal model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any
 
 import jax
 import numpy as np
-import pandas as pd
 
-from jaxmiss.errors import InputError, check_integer, check_seed
+from jaxmiss.errors import check_integer, check_seed
 from jaxmiss.kernels.missing import augmentation
 from jaxmiss.kernels.missing.augmentation import MAX_SPACING
 from jaxmiss.models import moments
+from jaxmiss.models.congeniality import Scope
 from jaxmiss.models.filling import Task
-from jaxmiss.models.fit import Fit, status_label
-from jaxmiss.models.pool import pool_fits
+from jaxmiss.models.fit import status_label
+from jaxmiss.models.imputations import MAX_IMPUTATIONS, Imputations, check_draws
 from jaxmiss.tables.frames import Columns, pad_rows
 
-MAX_IMPUTATIONS = 10_000
-MAX_DRAWS = 500_000_000
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class NormalImputations(Imputations):
+    """`rate` is the largest fraction of missing information."""
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Imputations(Sequence[pd.DataFrame]):
-    """A sequence of m completed frames. `rate` is the largest fraction of missing information."""
-
+    rate: float = 0.0
+    burn_in: int = 0
+    spacing: int = 0
     _task: Task
     _draws: np.ndarray  # (m, gaps of the model's columns, column by column)
-    status: str
-    notes: tuple[str, ...]
-    rate: float
-    burn_in: int
-    spacing: int
 
     def __len__(self) -> int:
         return len(self._draws)
 
-    @overload
-    def __getitem__(self, index: int) -> pd.DataFrame: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[pd.DataFrame]: ...
-    def __getitem__(self, index: int | slice) -> pd.DataFrame | list[pd.DataFrame]:
-        if isinstance(index, slice):
-            return [self[i] for i in range(len(self))[index]]
+    def _filled(self, index: int, names: list[Hashable]) -> dict[Hashable, Any]:
         task, filled = self._task, {}
         draws = np.split(self._draws[index], np.cumsum(task.data.n - task.data.counts[task.data.fitted]))
         for target in task.targets:
-            j = task.model_column(target)
-            filled[task.sources[target]] = task.with_numbers(
-                target, task.data.highest[target] if j is None else draws[j]
-            )
-        return task.completed(filled, self.notes)
+            if (name := task.sources[target]) in names:
+                j = task.model_column(target)
+                filled[name] = task.with_numbers(target, task.data.highest[target] if j is None else draws[j])
+        return filled
 
-    def fit(self, analysis: Callable[..., Any], *arguments: Any, **options: Any) -> Fit:
-        """Run ``analysis(*arguments, frame, **options)`` on each completed frame, and pool by Rubin's rules.
-
-        `analysis` returns a jaxmiss or statsmodels fit: anything with ``params`` and ``cov_params()``.
-        """
-        if not callable(analysis):
-            raise InputError("The analysis must be a function of a frame, such as jm.listwise.")
-        return pool_fits((analysis(*arguments, frame, **options) for frame in self), self.notes, self.status)
+    @property
+    def _scope(self) -> Scope:
+        task = self._task
+        return Scope({str(task.sources[target]): set(map(str, task.sources)) for target in task.targets}, {}, set(), set())
 
     def __repr__(self) -> str:
         heading = (
@@ -69,7 +53,7 @@ class Imputations(Sequence[pd.DataFrame]):
         return "\n".join([heading, *(f"Note: {note}" for note in self.notes)])
 
 
-def multiple_impute(data: Any, m: int = 20, *, seed: int = 0, columns: Columns = None) -> Imputations:
+def multiple_impute(data: Any, m: int = 20, *, seed: int = 0, columns: Columns = None) -> NormalImputations:
     """Draw `m` completed copies of `data` from the multivariate normal model of `columns` (default: all).
 
     The parameters are drawn too, so pooled intervals are valid under MAR for analyses that are linear in the
@@ -79,11 +63,10 @@ def multiple_impute(data: Any, m: int = 20, *, seed: int = 0, columns: Columns =
     task = Task.of(data, columns, categories=False, limit=moments.MAX_COLUMNS_WITH_ERRORS)
     task = task._replace(frame=task.frame.copy())
     if not task.needs_model:
-        return Imputations(task, np.empty((m, 0)), "ok", tuple(task.notes), 0.0, 0, 0)
+        return NormalImputations(status="ok", notes=tuple(task.notes), _frame=task.frame, _task=task, _draws=np.empty((m, 0)))
     x = task.data.x
     positions, rows = np.nonzero(np.isnan(x[: task.data.n].T))
-    if m * len(rows) > MAX_DRAWS:
-        raise InputError(f"{m} imputations of {len(rows):,} gaps exceed the limit of {MAX_DRAWS:,} values. Lower m.")
+    check_draws(m, len(rows))
     cells = pad_rows(rows * x.shape[1] + positions, 0)
     chain = jax.device_get(augmentation.multiple_impute(jax.random.key(seed), x, m, task.data.incomplete, cells))
     notes = task.notes + task.model_notes(chain.model)
@@ -92,6 +75,5 @@ def multiple_impute(data: Any, m: int = 20, *, seed: int = 0, columns: Columns =
             f"So much is missing that draws {MAX_SPACING} steps apart are still correlated. Use fewer columns."
         )
     draws, status = np.asarray(chain.completed)[:, : len(rows)], status_label(chain.status, notes)
-    return Imputations(
-        task, draws, status, tuple(notes), float(chain.model.em.rate), int(chain.burn_in), int(chain.spacing)
-    )
+    figures: dict[str, Any] = {"rate": float(chain.model.em.rate), "burn_in": int(chain.burn_in), "spacing": int(chain.spacing)}
+    return NormalImputations(status=status, notes=tuple(notes), _frame=task.frame, _task=task, _draws=draws, **figures)

@@ -1,6 +1,7 @@
 """``jm.pool``: Rubin's rules."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +10,14 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError, listing
-from jaxmiss.kernels.missing import pooling
 from jaxmiss.kernels.numerics.status import Status
+from jaxmiss.models.contrasts import FormulaFit
 from jaxmiss.models.fit import Fit
+from jaxmiss.models.hypotheses import Hypotheses
+from jaxmiss.models.pooled import PooledFit
+from jaxmiss.models.regression.result import LogisticFit
+
+STACKED_CELLS = 10_000_000
 
 
 def _floats(name: str, values: Any) -> np.ndarray:
@@ -41,23 +47,7 @@ def _square(matrix: Any, terms: list[Any] | None) -> Any:
     return _by_term(_by_term(matrix, terms).T, terms) if isinstance(matrix, pd.DataFrame) else matrix
 
 
-def _pooled(terms: list[Any], estimates: np.ndarray, variances: np.ndarray, within: np.ndarray | None, df: Any) -> Fit:
-    """`within` is the mean covariance matrix, if it is known."""
-    m = len(estimates)
-    result = jax.tree.map(np.asarray, pooling.pool(estimates, variances, df))
-    covariance = result.total if within is None else within + (1 + 1 / m) * np.atleast_2d(np.cov(estimates.T))
-    return Fit(
-        title=f"Pooled over {m} imputations by Rubin's rules",
-        terms=tuple(map(str, terms)),
-        status="ok",
-        _estimates=result.estimate,
-        _covariance=covariance,
-        _df=result.df,
-        _columns={name: getattr(result, name) for name in ("within", "between", "fmi", "mc_error")},
-    )
-
-
-def pool(estimates: Any, variances: Any, df_complete: Any = np.inf) -> Fit:
+def pool(estimates: Any, variances: Any, df_complete: Any = np.inf) -> PooledFit:
     """Combine the analyses of m imputations.
 
     `estimates` is (m,) or (m, k): an array, a frame with a column per term, or a list of series. `variances` has
@@ -86,33 +76,76 @@ def pool(estimates: Any, variances: Any, df_complete: Any = np.inf) -> Fit:
     if df.dtype.kind not in "iuf" or df.shape not in ((), q.shape[1:]) or not (df > 0).all():
         raise InputError(f"df_complete must be positive: one number, or one per term. Got {df_complete!r}.")
     terms = terms or (["estimate"] if q.shape[1] == 1 else [f"estimate[{j}]" for j in range(q.shape[1])])
-    return _pooled(terms, q, u, within, df.astype(float))
+    return PooledFit.of(terms, q, u.mean(0) if within is None else within, df.astype(float))
 
 
-def pool_fits(fits: Iterable[Any], notes: tuple[str, ...], status: str) -> Fit:
-    """Pool jaxmiss or statsmodels fits, one per imputation, holding one covariance matrix at a time."""
-    estimates, variances, dfs, statuses, terms, within = [], [], [], [status], None, np.zeros(())
+def stacked(first: Hypotheses, values: Callable[[int], dict[str, np.ndarray]], m: int) -> Hypotheses:
+    """`first` over the rows of all m imputations, or as many as fit, so that covariates' means are pooled too."""
+    count = int(np.clip(STACKED_CELLS // (first.n * len(first.columns)), 1, m))
+    parts = [first.values, *map(values, range(1, count))]
+    rows = {name: np.concatenate([part[name] for part in parts]) for name in first.values}
+    return replace(first, values=rows, n=first.n * count)
+
+
+def _is_log_odds(fit: Any) -> bool:
+    model = getattr(fit, "model", None)
+    link = getattr(getattr(model, "family", None), "link", None)
+    return isinstance(fit, LogisticFit) or "Logit" in (type(model).__name__, type(link).__name__)
+
+
+def _flat(fit: Any) -> tuple[pd.Series, Any]:
+    """A fit's coefficients and their covariance. A multinomial model's come as a table, with a column per level."""
+    if not (hasattr(fit, "params") and hasattr(fit, "cov_params")):
+        raise InputError(f"The analysis returned {type(fit).__name__}, not a fit with params and cov_params().")
+    if np.ndim(fit.params) < 2:
+        return pd.Series(fit.params), fit.cov_params()
+    table, cov = pd.DataFrame(fit.params).unstack(), fit.cov_params()
+    labels = cov.index if isinstance(cov, pd.DataFrame) else table.index
+    return table.set_axis([f"{term}[{level}]" for level, term in labels]), np.asarray(cov)
+
+
+def _same_coding(fits: list[FormulaFit]) -> bool:
+    first, *others = (jax.tree.leaves([fit._hypotheses.state, fit._hypotheses.keep]) for fit in fits)
+    return all(len(own) == len(first) and all(map(np.array_equal, own, first)) for own in others)
+
+
+def pool_fits(fits: Iterable[Any]) -> tuple[PooledFit, list[str]]:
+    """Pool jaxmiss or statsmodels fits, one per imputation, and list their statuses."""
+    estimates, dfs, statuses, terms, within = [], [], [], None, np.zeros(())
+    parts, notes = list[FormulaFit](), dict[str, str]()
     for fit in fits:
-        if not (hasattr(fit, "params") and hasattr(fit, "cov_params")):
-            raise InputError(f"The analysis returned {type(fit).__name__}, not a fit with params and cov_params().")
-        terms = terms or list(pd.Series(fit.params).index)
-        covariance = np.asarray(_square(fit.cov_params(), terms), float)
-        estimates.append(np.asarray(_by_term(fit.params, terms), float))
-        variances.append(np.diagonal(covariance).copy())
-        within = within + covariance
+        params, covariance = _flat(fit)
+        terms = terms or list(params.index)
+        estimates.append(np.asarray(_by_term(params, terms), float))
+        within = within + np.asarray(_square(covariance, terms), float)
         if isinstance(fit, Fit):
-            dfs.append(np.broadcast_to(fit._df, len(terms)))
+            dfs.append(np.asarray(_by_term(pd.Series(fit._df, list(fit.terms)), terms)))
             statuses.append(fit.status)
-            notes += tuple(note for note in fit.notes if note not in notes)
+            for note in fit.notes:  # those that differ only in a number are said once
+                notes.setdefault(re.sub(r"\b\d[\d.,]*", "", note), note)
         else:
             dfs.append(np.asarray(fit.df_resid if getattr(fit, "use_t", False) else np.inf))
+        parts += [fit] * isinstance(fit, FormulaFit)
     assert terms is not None
-    pooled = _pooled(terms, np.array(estimates), np.array(variances), within / len(estimates), np.mean(dfs, axis=0))
-    nobs = getattr(fit, "nobs", None)
-    return replace(
-        pooled,
-        status=max(statuses, key=lambda label: Status[label.upper()]),
-        notes=notes,
+    m, nobs = len(estimates), getattr(fit, "nobs", None)
+    fields: dict[str, Any] = {"title": f"{fit.title}, pooled over {m} imputations", "_links": fit._links} if statuses else {}
+    if parts:
+        if not _same_coding(parts):
+            raise InputError(
+                "The formula's centres, knots, levels or aliased columns differ between imputations, so its "
+                "coefficients do not mean the same. State them, as in I(x - 50) or bs(x, knots=[40, 60], "
+                "lower_bound=0, upper_bound=100)."
+            )
+        fields |= {"_parts": parts, "_formula": stacked(parts[0]._hypotheses, lambda i: parts[i]._hypotheses.values, m)}
+    pooled = PooledFit.of(
+        terms,
+        np.array(estimates),
+        within / m,
+        np.mean(dfs, axis=0),
+        status=max(["ok", *statuses], key=lambda label: Status[label.upper()]),
+        notes=tuple(notes.values()),
         nobs=None if nobs is None else int(nobs),
-        _links=fit._links if isinstance(fit, Fit) else pooled._links,
+        _log_odds=_is_log_odds(fit),
+        **fields,
     )
+    return pooled, statuses

@@ -14,10 +14,14 @@ def number(value: Any) -> str:
     return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
+def _unnamed(table: pd.DataFrame) -> pd.DataFrame:
+    return table.rename_axis([None] * table.index.nlevels)
+
+
 def as_text(heading: Iterable[str], table: pd.DataFrame, notes: Iterable[str]) -> str:
     """A heading, a table and notes, for a terminal."""
     with pd.option_context("display.unicode.east_asian_width", True):
-        body = table.rename_axis(None).to_string(float_format=number, na_rep="")
+        body = _unnamed(table).to_string(float_format=number, na_rep="")
     remarks = [f"Note: {note}" for note in notes]
     return "\n".join([*heading, "", body, *(["", *remarks] if remarks else [])])
 
@@ -26,7 +30,7 @@ def as_html(heading: Iterable[str], table: pd.DataFrame, notes: Iterable[str]) -
     """A heading, a table and notes, for a notebook."""
     top = "<br>".join(escape(line) for line in heading)
     remarks = "".join(f"<li>{escape(note)}</li>" for note in notes)
-    body = table.rename_axis(None).to_html(float_format=number, na_rep="", escape=True, border=0)
+    body = _unnamed(table).to_html(float_format=number, na_rep="", escape=True, border=0)
     return f"<div><p>{top}</p>{body}<ul>{remarks}</ul></div>"
 
 

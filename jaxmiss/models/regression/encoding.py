@@ -10,6 +10,7 @@ import pandas as pd
 
 from jaxmiss.errors import InputError, listing
 from jaxmiss.kernels.regression.model import Data, Model
+from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.regression.scales import Scale, choose_scale
 from jaxmiss.tables import frames
 from jaxmiss.tables.formula.design import COMPARISONS, Design
@@ -215,6 +216,10 @@ class Encoding:
         # Padding repeats a row with weight zero, so that it stays within every function's domain.
         data = Data._make(np.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, frames.bucket(n) - n)], "edge") for a in arrays)
         return data._replace(weight=data.weight * (np.arange(frames.bucket(n)) < n))
+
+    def hypotheses(self, columns: Columns, n: int) -> Hypotheses:
+        """For contrasts and least-squares means over `n` rows of `columns`, which have no gaps."""
+        return Hypotheses(self.design, self._design_state, self.columns, self.keep, columns, self.coder.levels, n)
 
     def is_linear_in_gaps(self, data: Data) -> bool:
         """Whether each continuous incomplete covariate enters linearly, with one slope for all rows."""

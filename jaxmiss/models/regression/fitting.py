@@ -73,6 +73,12 @@ def make_request(
     return request, event
 
 
+def penalty_notes(request: Request) -> list[str]:
+    if not request.penalty:
+        return []
+    return [f"Penalised: each standardised slope has a normal prior with variance {1 / request.penalty:g}."]
+
+
 def _fields(estimation: Estimation, bootstrap: int = 0) -> dict[str, Any]:
     """Run the fit, and label it."""
     request, keep, raw = estimation.request, estimation.encoding.keep, estimation.run()
@@ -94,8 +100,7 @@ def _fields(estimation: Estimation, bootstrap: int = 0) -> dict[str, Any]:
             )
     if estimation.kernel.model.ni:
         notes.append("Each covariate's gaps are modelled as logistic in the response and the other covariates.")
-    if request.penalty:
-        notes.append(f"Penalised: each standardised slope has a normal prior with variance {1 / request.penalty:g}.")
+    notes += penalty_notes(request)
     method = "complete_case" if request.method == "complete_case" else estimation.method
     ordinary = method == "exact" and not estimation.encoding.incomplete
     how = ("least squares" if request.linear else "maximum likelihood") if ordinary else METHODS[method]

@@ -18,6 +18,14 @@ from jaxmiss.report import fit_plots
 from jaxmiss.tables.frames import Columns, as_frame
 
 
+def odds_ratios(table: pd.DataFrame) -> pd.DataFrame:
+    """A tidy table of log odds, as ratios and without the intercept."""
+    table = table[table.index.get_level_values("term") != "Intercept"]
+    with np.errstate(over="ignore"):
+        ratios = np.exp(table[["estimate", "conf_low", "conf_high"]])
+    return ratios.rename(columns={"estimate": "odds_ratio"}).assign(p_value=table["p_value"])
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Regression(Fit):
     """`params` holds the coefficients, and `nobs` counts the rows with a response.
@@ -99,7 +107,4 @@ class LogisticFit(Regression):
 
     def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
         """Each coefficient's odds ratio with its interval and p-value."""
-        table = self.tidy(alpha).drop("Intercept", errors="ignore")
-        with np.errstate(over="ignore"):
-            ratios = np.exp(table[["estimate", "conf_low", "conf_high"]])
-        return ratios.rename(columns={"estimate": "odds_ratio"}).assign(p_value=table["p_value"])
+        return odds_ratios(self.tidy(alpha))

@@ -1,0 +1,79 @@
+"""Running an analysis on every imputation: as one batch where it can be, and otherwise frame by frame."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import FitWarning
+from jaxmiss.kernels.numerics.status import Status
+from jaxmiss.models import congeniality
+from jaxmiss.models.congeniality import Scope
+from jaxmiss.models.fit import warn
+from jaxmiss.models.pool import pool_fits
+from jaxmiss.models.pooled import PooledFit
+from jaxmiss.models.regression.fitting import linear, logistic
+from jaxmiss.models.regression.imputed import fit_imputations
+from jaxmiss.tables.formula.grouped import GroupedFormula, grouped_formula
+
+REGRESSIONS = (linear, logistic)
+
+
+class Source(NamedTuple):
+    m: int
+    incomplete: pd.DataFrame
+    completed: Callable[[int, list[Hashable] | None], pd.DataFrame]  # an imputation, in some columns or all
+    scope: Scope
+    status: str
+    notes: tuple[str, ...]
+
+
+def parsed(model: Callable[..., Any], arguments: tuple[Any, ...], data: pd.DataFrame) -> GroupedFormula | None:
+    """The formula, if this is a call of one of the package's own models with one."""
+    if not getattr(model, "__module__", "").startswith("jaxmiss.") or len(arguments) != 1 or "~" not in str(arguments[0]):
+        return None
+    return grouped_formula(arguments[0], data.rename(columns=str))
+
+
+def formula_columns(formula: GroupedFormula, data: pd.DataFrame, options: dict[str, Any]) -> list[Hashable]:
+    """The columns that a model reads: its formula's, and any that an option names."""
+    names = {*formula.fixed.response.columns, *formula.covariates, *formula.labels}
+    for value in options.values():
+        names |= {str(item) for item in (value if isinstance(value, list | tuple) else [value]) if np.isscalar(item)}
+    return [name for name in data if str(name) in names]
+
+
+def _fitted(result: Any) -> Any:
+    return result.fit() if not hasattr(result, "params") and callable(getattr(result, "fit", None)) else result
+
+
+def _statuses(labels: Iterable[str]) -> list[str]:
+    counts = Counter(labels)
+    return [f"The analysis had status {label} in {count} of {counts.total()} imputations." for label, count in counts.items() if label != "ok"]
+
+
+def fit(source: Source, model: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> PooledFit:
+    formula = parsed(model, arguments, source.incomplete)
+    names = None if formula is None else formula_columns(formula, source.incomplete, options)
+
+    def frame(index: int) -> pd.DataFrame:
+        return source.completed(index, names)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FitWarning)  # one warning below stands for all
+        result = fit_imputations(model is linear, arguments[0], frame, source.m, options) if formula and model in REGRESSIONS else None
+        pooled, statuses = result or pool_fits(_fitted(model(*arguments, frame(i), **options)) for i in range(source.m))
+    own = [*_statuses(statuses), *pooled.notes]
+    if Status[pooled.status.upper()] > Status.BOUNDARY:
+        warn(" ".join([f"Status {pooled.status}.", *own]))
+    if pooled.imputations_needed > 1.5 * source.m:
+        own.append(f"Another seed could change these figures noticeably: use about {pooled.imputations_needed} imputations.")
+    return replace(
+        pooled,
+        status=max(pooled.status, source.status, key=lambda label: Status[label.upper()]),
+        notes=(*own, *(congeniality.notes(source.scope, formula) if formula else ()), *source.notes),
+    )

@@ -1,0 +1,1 @@
+"""``jm.mice``: from a frame and options to the chained-equations kernel, and back."""

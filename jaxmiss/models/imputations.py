@@ -1,0 +1,113 @@
+"""What every kind of multiple imputation returns: a sequence of completed frames to analyse and pool."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import InputError, listing
+from jaxmiss.models import analyses
+from jaxmiss.models.congeniality import Scope
+from jaxmiss.models.pooled import PooledFit
+from jaxmiss.models.side_by_side import Comparison, compare
+from jaxmiss.report import imputation_plots
+from jaxmiss.tables import frames
+from jaxmiss.tables.frames import Columns, select
+
+MAX_IMPUTATIONS = 10_000
+MAX_DRAWS = 500_000_000
+MOST_PLOTTED = 20
+LONG_COLUMNS = [".imp", ".id"]
+
+
+def check_draws(m: int, gaps: int) -> None:
+    if m * gaps > MAX_DRAWS:
+        raise InputError(f"{m} imputations of {gaps:,} gaps exceed the limit of {MAX_DRAWS:,} values. Lower m.")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Imputations(Sequence[pd.DataFrame]):
+    """A sequence of m completed frames. Only the drawn values are stored, and a frame is built when it is asked for."""
+
+    status: str
+    notes: tuple[str, ...]
+    _frame: pd.DataFrame  # as it was given
+
+    def _filled(self, index: int, names: list[Hashable]) -> dict[Hashable, Any]:
+        """Those of the columns `names` that imputation `index` changes."""
+        raise NotImplementedError
+
+    @property
+    def _scope(self) -> Scope:
+        raise NotImplementedError
+
+    @property
+    def _incomplete(self) -> pd.DataFrame:
+        """The data with their gaps, in all the columns that a completed frame has."""
+        return self._frame
+
+    def _completed(self, index: int, names: list[Hashable] | None = None) -> pd.DataFrame:
+        names = list(self._incomplete) if names is None else names
+        result = self._incomplete[names].copy()
+        for name, values in self._filled(index, names).items():
+            result[name] = pd.Series(values, result.index, object if values.dtype.name == "object" else None)
+        result.attrs = self._frame.attrs | {"notes": list(self.notes)}
+        return result
+
+    @overload
+    def __getitem__(self, index: int) -> pd.DataFrame: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[pd.DataFrame]: ...
+    def __getitem__(self, index: int | slice) -> pd.DataFrame | list[pd.DataFrame]:
+        chosen = range(len(self))[index]
+        return self._completed(chosen) if isinstance(chosen, int) else [self._completed(i) for i in chosen]
+
+    def fit(self, analysis: Callable[..., Any], *arguments: Any, **options: Any) -> PooledFit:
+        """Run ``analysis(*arguments, frame, **options)`` on each completed frame, and pool by Rubin's rules.
+
+        `analysis` is a jaxmiss model, or any function that returns a fit with ``params`` and ``cov_params()``, as
+        statsmodels' do. A statsmodels model that is not yet fitted, as from ``smf.ols``, is fitted with its defaults.
+        """
+        if not callable(analysis):
+            raise InputError("The analysis comes first, and must be a model such as jm.linear or a function of a frame.")
+        source = analyses.Source(len(self), self._incomplete, self._completed, self._scope, self.status, self.notes)
+        return analyses.fit(source, analysis, arguments, options)
+
+    def compare(self, model: Callable[..., Any], formula: str, **options: Any) -> Comparison:
+        """A regression on the complete cases, pooled over these imputations, and by likelihood on every row."""
+        return compare(self.fit(model, formula, **options), self._incomplete, model, formula, options)
+
+    def _long_parts(self) -> Iterator[pd.DataFrame]:
+        if taken := [name for name in LONG_COLUMNS if name in self._frame]:
+            raise InputError(f"The table already has the columns {listing(taken)}. Rename them, or impute the original.")
+        for number in range(len(self) + 1):
+            part = self._completed(number - 1) if number else self._incomplete
+            part = part.reset_index(drop=True)
+            part.insert(0, ".id", np.arange(1, len(part) + 1))
+            part.insert(0, ".imp", number)
+            yield part
+
+    def long(self) -> pd.DataFrame:
+        """The data and then each completed frame, stacked as R's ``as.mids`` reads them.
+
+        ``.imp`` is 0 for the data and counts the imputations from 1. ``.id`` counts the rows from 1.
+        """
+        if (cells := (len(self) + 1) * self._frame.size) > frames.MAX_CELLS:
+            raise InputError(f"The long table would have {cells:,} cells; the limit is {frames.MAX_CELLS:,}.")
+        return pd.concat(self._long_parts(), ignore_index=True)
+
+    def plot(self, columns: Columns = None) -> Any:
+        """A matplotlib figure of each imputed column's observed values against the imputed ones.
+
+        Under MAR they may rightly differ. Look for values that are impossible, and differences you cannot explain.
+        """
+        data = self._incomplete
+        imputed = list(self._filled(0, list(data)))
+        if not imputed:
+            raise InputError("Nothing was imputed, so there is nothing to plot.")
+        names = select(imputed, columns, "imputed column")
+        copies = [self._filled(i, names[: imputation_plots.MOST_PANELS]) for i in range(min(len(self), MOST_PLOTTED))]
+        drawn = {name: [pd.Series(copy[name][data[name].isna().to_numpy()]) for copy in copies] for name in copies[0]}
+        return imputation_plots.distributions(data, drawn, len(names))

@@ -1,0 +1,89 @@
+"""One regression three ways: on the complete cases, pooled over imputations, and by likelihood on every row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from jaxmiss.errors import InputError
+from jaxmiss.models.analyses import REGRESSIONS, formula_columns, parsed
+from jaxmiss.models.fit import Fit
+from jaxmiss.models.pooled import PooledFit
+from jaxmiss.models.regression.result import odds_ratios
+from jaxmiss.report import imputation_plots, text
+
+LABELS = {"complete_case": "Complete cases", "imputed": "Imputed", "likelihood": "Likelihood"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """`fits` holds the ``"complete_case"``, ``"imputed"`` and ``"likelihood"`` fits, less any that a note explains."""
+
+    formula: str
+    fits: dict[str, Fit]
+    notes: tuple[str, ...]
+    _log_odds: bool
+
+    def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
+        """One row per term and method, with the rows that the method used and its status."""
+        tables = {
+            method: fit.tidy(alpha).iloc[:, :7].assign(rows=fit.nobs, status=fit.status)
+            for method, fit in self.fits.items()
+        }
+        table = pd.concat(tables, names=["method", "term"]).swaplevel()
+        terms = dict.fromkeys([*self.fits["imputed"].terms, *table.index.get_level_values("term")])
+        return table.loc[[(term, method) for term in terms for method in tables if (term, method) in table.index]]
+
+    def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
+        """`tidy` as odds ratios, for a logistic model."""
+        if not self._log_odds:
+            raise InputError("Only a logistic model has odds ratios.")
+        table = self.tidy(alpha)
+        return odds_ratios(table).assign(rows=table["rows"], status=table["status"])
+
+    def plot(self) -> Any:
+        """A matplotlib forest plot, of odds ratios for a logistic model."""
+        terms = list(self.fits["imputed"].terms)
+        tables = {f"{LABELS[method]} ({fit.nobs:,} rows)": fit.tidy() for method, fit in self.fits.items()}
+        slopes = [term for term in terms if term != "Intercept"] or terms
+        return imputation_plots.side_by_side(self.formula, tables, slopes, self._log_odds)
+
+    def _heading(self) -> list[str]:
+        return [self.formula, *(f"{method}: {fit.nobs} rows, status {fit.status}" for method, fit in self.fits.items())]
+
+    def _table(self) -> pd.DataFrame:
+        return self.tidy().drop(columns=["statistic", "df", "rows", "status"])
+
+    def __repr__(self) -> str:
+        return text.as_text(self._heading(), self._table(), self.notes)
+
+    def _repr_html_(self) -> str:
+        return text.as_html(self._heading(), self._table(), self.notes)
+
+
+def compare(pooled: PooledFit, data: pd.DataFrame, model: Callable[..., Any], text: str, options: dict[str, Any]) -> Comparison:
+    formula = parsed(model, (text,), data)
+    if formula is None:
+        raise InputError("compare takes a jaxmiss model with a formula, as in compare(jm.logistic, 'y ~ x + z').")
+    complete, notes = data[formula_columns(formula, data, {})].notna().all(axis=1).to_numpy(), list[str]()
+    runs = {"complete_case": lambda: model(text, data[complete], **options)}
+    if model in REGRESSIONS:
+        runs["complete_case"] = lambda: model(text, data, **options | {"method": "complete_case", "mechanism": "mar", "auxiliary": None})
+    elif formula.labels:
+        named = data.rename(columns=str)
+        groups = [named[name].array for name in (formula.repeated.subject if formula.repeated else formula.random[0].factors)]
+        complete = complete & (pd.Series(complete).groupby(groups, observed=True).transform("min").to_numpy() == 1)
+        notes.append("Complete cases are the groups without any gap. The likelihood uses every complete row.")
+    if model in REGRESSIONS or formula.labels:
+        runs["likelihood"] = lambda: model(text, data, **options)
+    fits: dict[str, Fit] = {"imputed": pooled}
+    for method, run in runs.items():
+        try:
+            fits[method] = run()
+        except InputError as error:
+            notes.append(f"{method} is left out: {error}")
+    fits = {method: fits[method] for method in LABELS if method in fits}
+    said = {note: [method for method, fit in fits.items() if note in fit.notes] for fit in fits.values() for note in fit.notes}
+    notes += [note if len(methods) == len(fits) else f"({', '.join(methods)}) {note}" for note, methods in said.items()]
+    return Comparison(text, fits, tuple(notes), pooled._log_odds)
