@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from jaxmiss.models.pooled import PooledFit
 from jaxmiss.models.regression.fitting import linear, logistic
 from jaxmiss.models.regression.imputed import fit_imputations
 from jaxmiss.tables.formula.grouped import GroupedFormula, grouped_formula
+from jaxmiss.tables.formula.model_frame import frozen_bases
 
 REGRESSIONS = (linear, logistic)
 
@@ -63,7 +65,7 @@ def fit(source: Source, model: Callable[..., Any], arguments: tuple[Any, ...], o
     def frame(index: int) -> pd.DataFrame:
         return source.completed(index, names)
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), frozen_bases() if formula else nullcontext():
         warnings.simplefilter("ignore", FitWarning)  # one warning below stands for all
         result = fit_imputations(model is linear, arguments[0], frame, source.m, options) if formula and model in REGRESSIONS else None
         pooled, statuses = result or pool_fits(_fitted(model(*arguments, frame(i), **options)) for i in range(source.m))

@@ -1,7 +1,7 @@
 """``jm.pool``: Rubin's rules."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -79,12 +79,15 @@ def pool(estimates: Any, variances: Any, df_complete: Any = np.inf) -> PooledFit
     return PooledFit.of(terms, q, u.mean(0) if within is None else within, df.astype(float))
 
 
-def stacked(first: Hypotheses, values: Callable[[int], dict[str, np.ndarray]], m: int) -> Hypotheses:
-    """`first` over the rows of all m imputations, or as many as fit, so that covariates' means are pooled too."""
-    count = int(np.clip(STACKED_CELLS // (first.n * len(first.columns)), 1, m))
-    parts = [first.values, *map(values, range(1, count))]
-    rows = {name: np.concatenate([part[name] for part in parts]) for name in first.values}
-    return replace(first, values=rows, n=first.n * count)
+def stackable(first: Hypotheses) -> int:
+    """How many imputations' rows the covariates' means are taken over."""
+    return max(1, STACKED_CELLS // (first.n * len(first.columns)))
+
+
+def stacked(parts: list[Hypotheses]) -> Hypotheses:
+    """The first of `parts`, over the rows of all."""
+    rows = {name: np.concatenate([part.values[name] for part in parts]) for name in parts[0].values}
+    return replace(parts[0], values=rows, n=sum(part.n for part in parts))
 
 
 def _is_log_odds(fit: Any) -> bool:
@@ -104,15 +107,15 @@ def _flat(fit: Any) -> tuple[pd.Series, Any]:
     return table.set_axis([f"{term}[{level}]" for level, term in labels]), np.asarray(cov)
 
 
-def _same_coding(fits: list[FormulaFit]) -> bool:
-    first, *others = (jax.tree.leaves([fit._hypotheses.state, fit._hypotheses.keep]) for fit in fits)
+def _same_coding(parts: list[Hypotheses]) -> bool:
+    first, *others = (jax.tree.leaves([part.state, part.keep]) for part in parts)
     return all(len(own) == len(first) and all(map(np.array_equal, own, first)) for own in others)
 
 
 def pool_fits(fits: Iterable[Any]) -> tuple[PooledFit, list[str]]:
     """Pool jaxmiss or statsmodels fits, one per imputation, and list their statuses."""
     estimates, dfs, statuses, terms, within = [], [], [], None, np.zeros(())
-    parts, notes = list[FormulaFit](), dict[str, str]()
+    whole, formulas, notes = list[FormulaFit](), list[Hypotheses](), dict[str, str]()
     for fit in fits:
         params, covariance = _flat(fit)
         terms = terms or list(params.index)
@@ -125,18 +128,16 @@ def pool_fits(fits: Iterable[Any]) -> tuple[PooledFit, list[str]]:
                 notes.setdefault(re.sub(r"\b\d[\d.,]*", "", note), note)
         else:
             dfs.append(np.asarray(fit.df_resid if getattr(fit, "use_t", False) else np.inf))
-        parts += [fit] * isinstance(fit, FormulaFit)
+        if isinstance(fit, FormulaFit):
+            whole += [fit] * (type(fit)._combine is not FormulaFit._combine)
+            formulas += [fit._hypotheses] * (len(formulas) < max(2, stackable(fit._hypotheses)))
     assert terms is not None
     m, nobs = len(estimates), getattr(fit, "nobs", None)
     fields: dict[str, Any] = {"title": f"{fit.title}, pooled over {m} imputations", "_links": fit._links} if statuses else {}
-    if parts:
-        if not _same_coding(parts):
-            raise InputError(
-                "The formula's centres, knots, levels or aliased columns differ between imputations, so its "
-                "coefficients do not mean the same. State them, as in I(x - 50) or bs(x, knots=[40, 60], "
-                "lower_bound=0, upper_bound=100)."
-            )
-        fields |= {"_parts": parts, "_formula": stacked(parts[0]._hypotheses, lambda i: parts[i]._hypotheses.values, m)}
+    if formulas and _same_coding(formulas):
+        fields |= {"_fits": tuple(whole), "_formula": stacked(formulas)}
+    elif formulas:
+        notes[""] = "Centres, knots or aliased columns differ between imputations. imps.fit(model, formula) fixes the first two."
     pooled = PooledFit.of(
         terms,
         np.array(estimates),

@@ -51,7 +51,7 @@ class PooledFit(FormulaFit):
     _within: np.ndarray  # (k, k), or (k,) if only the variances are known
     _df_complete: np.ndarray  # (k,)
     _formula: Hypotheses | None = None
-    _parts: Sequence[FormulaFit] = ()  # the fits themselves, if each contrast has degrees of freedom of its own
+    _fits: Sequence[FormulaFit] = ()  # the fits themselves, if each contrast has degrees of freedom of its own
     _log_odds: bool = False
 
     @classmethod
@@ -86,6 +86,14 @@ class PooledFit(FormulaFit):
             share = np.max(np.nan_to_num(between / (self._columns["within"] + between)))
         return max(2, math.ceil(share / ESTIMATE_NOISE**2), math.ceil(1 + (share / ERROR_NOISE) ** 2 / 2))
 
+    @property
+    def components(self) -> pd.DataFrame:
+        """A mixed model's variances and correlations, averaged over the imputations."""
+        tables = [fit.components["estimate"] for fit in self._fits if hasattr(fit, "components")]
+        if not tables:
+            raise AttributeError("Only a pooled mixed model has components.")
+        return pd.concat(tables, axis=1).mean(axis=1).to_frame("estimate")
+
     def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
         """Each coefficient's odds ratio with its interval, p-value and fraction of missing information."""
         if not self._log_odds:
@@ -104,8 +112,8 @@ class PooledFit(FormulaFit):
 
     def _functions(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Their estimates in each imputation, their mean covariance, and their complete-data degrees of freedom."""
-        if self._parts:
-            each, within, df = zip(*(part._combine(matrix) for part in self._parts), strict=True)
+        if self._fits:
+            each, within, df = zip(*(part._combine(matrix) for part in self._fits), strict=True)
             return np.array(each), np.mean(within, 0), np.mean(df, 0)
         keep = self._hypotheses.keep
         df = np.where(matrix != 0, self._df_complete[keep], np.inf).min(1)
@@ -119,8 +127,8 @@ class PooledFit(FormulaFit):
     def _joint(self, matrix: np.ndarray) -> tuple[float, float]:
         """D1 (Li, Raghunathan and Rubin, 1991), which takes the between covariance as proportional to the within."""
         (each, within, df), k = self._functions(matrix), len(matrix)
-        if self._parts:
-            df = np.mean([part._joint(matrix)[1] for part in self._parts])
+        if self._fits:
+            df = np.mean([part._joint(matrix)[1] for part in self._fits])
         spread = np.sum([wald(deviation, within) for deviation in each - each.mean(0)]) / (self.m - 1)
         increase = (1 + 1 / self.m) * spread / k
         return wald(each.mean(0), within) / (k * (1 + increase)), pooling.joint_df(k, self.m, increase, float(np.min(df)))
@@ -130,6 +138,9 @@ class PooledFit(FormulaFit):
 
     def _table(self) -> pd.DataFrame:
         return super()._table().drop(columns=["within", "between"])
+
+    def _more_tables(self) -> list[pd.DataFrame]:
+        return [self.components] if hasattr(self, "components") else []
 
     def _panels(self) -> list[fit_plots.Panel]:
         table = self.tidy()

@@ -218,8 +218,15 @@ class Encoding:
         return data._replace(weight=data.weight * (np.arange(frames.bucket(n)) < n))
 
     def hypotheses(self, columns: Columns, n: int) -> Hypotheses:
-        """For contrasts and least-squares means over `n` rows of `columns`, which have no gaps."""
-        return Hypotheses(self.design, self._design_state, self.columns, self.keep, columns, self.coder.levels, n)
+        """For contrasts and means over `n` rows. Gaps take the observed mean, or the levels in their observed shares."""
+        filled = {}
+        for name, values in columns.items():
+            gaps = np.isnan(values)
+            filled[name] = np.where(gaps, np.nanmean(values), values)
+            if name in self._levels and gaps.any():
+                shares = (np.random.default_rng(0).permutation(gaps.sum()) + 0.5) / gaps.sum()
+                filled[name][gaps] = np.quantile(values[~gaps], shares, method="inverted_cdf")
+        return Hypotheses(self.design, self._design_state, self.columns, self.keep, filled, self.coder.levels, n)
 
     def is_linear_in_gaps(self, data: Data) -> bool:
         """Whether each continuous incomplete covariate enters linearly, with one slope for all rows."""

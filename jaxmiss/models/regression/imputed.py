@@ -12,7 +12,8 @@ from jax import Array
 from jaxmiss.batch.items import over_items
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models.pool import stacked
+from jaxmiss.models.hypotheses import Hypotheses
+from jaxmiss.models.pool import stackable, stacked
 from jaxmiss.models.pooled import PooledFit
 from jaxmiss.models.regression import fitting
 from jaxmiss.models.regression.estimation import Arrays, Estimation, Kernel
@@ -44,16 +45,18 @@ def fit_imputations(
     if encoding.incomplete:
         return None
 
-    def columns(index: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    hypotheses: dict[int, Hypotheses] = {}
+
+    def item(index: int) -> tuple[np.ndarray, np.ndarray]:
         own = frame(index).rename(columns=str)
         own = own if used.all() else own.loc[used]
         try:
-            return encoding.read(own), encode_response(request.formula, own, linear, event)[0]
+            columns, y = encoding.read(own), encode_response(request.formula, own, linear, event)[0]
         except InputError as error:
             raise InputError(f"In imputation {index}: {error} `bounds` keeps imputed values in range.") from None
-
-    def item(index: int) -> tuple[np.ndarray, np.ndarray]:
-        data = encoding.data(*columns(index))
+        if index < stackable(rows := encoding.hypotheses(columns, len(y))):
+            hypotheses[index] = rows
+        data = encoding.data(columns, y)
         return data.y, data.fixed
 
     arrays, keep = estimation.arrays, encoding.keep
@@ -63,7 +66,6 @@ def fit_imputations(
     notes += fitting.penalty_notes(request)
     if (worst := Status(status.max())) > Status.BOUNDARY:
         notes += [note for note in model(text, frame(int(status.argmax())), **options).notes if note not in notes]
-    hypotheses = encoding.hypotheses(columns(0)[0], estimation.n)
     pooled = PooledFit.of(
         [column.name for column in encoding.columns],
         np.where(keep, beta, np.nan),
@@ -73,7 +75,7 @@ def fit_imputations(
         status=worst.label,
         notes=tuple(notes),
         nobs=estimation.scored,
-        _formula=stacked(hypotheses, lambda index: columns(index)[0], m),
+        _formula=stacked([hypotheses[i] for i in sorted(hypotheses)]),
         _log_odds=not linear,
     )
     return pooled, [Status(code).label for code in status]

@@ -15,7 +15,7 @@ from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.kernels.regression import model as joint
 from jaxmiss.kernels.regression.logistic import fit_logistic
 from jaxmiss.models.fit import status_label
-from jaxmiss.models.hypothesis import TestResult
+from jaxmiss.models.hypothesis import TestResult, holm
 from jaxmiss.models.regression.estimation import Estimation
 from jaxmiss.models.regression.fitting import make_request
 from jaxmiss.report import text
@@ -55,11 +55,6 @@ def _fits(model: joint.Model, data: joint.Data, state: Any, keep: Array) -> tupl
     return jax.lax.map(lambda inputs: jax.vmap(fit, (0, None))(*inputs), (masks, seen))
 
 
-def _holm(p: pd.Series) -> pd.Series:
-    ranked = p.dropna().sort_values()
-    return (ranked * np.arange(len(ranked), 0, -1)).cummax().clip(upper=1)
-
-
 def ni_test(formula: str, data: Any) -> NITest:
     """Test whether the gaps in each incomplete covariate of `formula` depend on the other incomplete ones.
 
@@ -86,7 +81,7 @@ def ni_test(formula: str, data: Any) -> NITest:
     statistic, df = np.where(testable, np.maximum(2 * (llf[:, 0] - llf[:, 1]), 0), np.nan), own.sum() - own.sum(1)
     columns = {"rows": rows[:, 0].astype(int), "gaps": gaps[:, 0].astype(int), "statistic": statistic, "df": df}
     table = pd.DataFrame(columns, pd.Index(names, name="column")).assign(p_value=chdtrc(df, statistic))
-    table = table.assign(p_holm=_holm(table["p_value"]), separated=separated[:, 0] & testable)
+    table = table.assign(p_holm=holm(table["p_value"].to_numpy()), separated=separated[:, 0] & testable)
     pairs = {}
     for j, other in np.argwhere(~np.eye(len(names), dtype=bool)):
         b, v = beta[j, 0, own[other]], cov[j, 0][np.ix_(own[other], own[other])]
@@ -107,5 +102,5 @@ def ni_test(formula: str, data: Any) -> NITest:
         status_label(Status.UNRELIABLE * bool(strongest["separated"]), notes),
         tuple(notes),
         table=table.reindex(estimation.encoding.incomplete),
-        wald=wald.assign(p_holm=_holm(wald["p_value"])),
+        wald=wald.assign(p_holm=holm(wald["p_value"].to_numpy())),
     )

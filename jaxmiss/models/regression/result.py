@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ import pandas as pd
 
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.em.stochastic import BURN_IN
-from jaxmiss.models.fit import Fit
+from jaxmiss.models.contrasts import FormulaFit
+from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.hypothesis import TestResult
 from jaxmiss.models.regression import comparison, prediction
 from jaxmiss.models.regression.estimation import Estimation
@@ -27,7 +28,7 @@ def odds_ratios(table: pd.DataFrame) -> pd.DataFrame:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Regression(Fit):
+class Regression(FormulaFit):
     """`params` holds the coefficients, and `nobs` counts the rows with a response.
 
     `llf` is the joint log-likelihood of the response and the incomplete covariates. `conditional_llf` is that of
@@ -38,6 +39,12 @@ class Regression(Fit):
     conditional_llf: float
     _estimation: Estimation
     _raw: Any
+
+    @cached_property
+    def _hypotheses(self) -> Hypotheses:
+        estimation = self._estimation
+        encoding, rows = estimation.encoding, estimation.request.frame.loc[estimation.used]
+        return encoding.hypotheses(encoding.coder(rows, encoding.covariates), estimation.n)
 
     @property
     def _criterion_llf(self) -> float:
