@@ -2,14 +2,16 @@
 
 import io
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from jaxmiss.cli.common import plain_errors
+from jaxmiss.cli.describe import describe
+from jaxmiss.cli.fit import fit
+from jaxmiss.cli.impute import impute
 from jaxmiss.errors import InputError
 
 app = typer.Typer(
@@ -23,19 +25,6 @@ app = typer.Typer(
 Terms = Annotated[
     list[str] | None, typer.Option("--term", help="Term to tabulate, such as 'var[x3]'. May be repeated.")
 ]
-
-
-@contextmanager
-def _plain_errors(interrupted: str = "Interrupted.") -> Iterator[None]:
-    """Turn bad input, system errors and Ctrl-C into a message and an exit status."""
-    try:
-        yield
-    except (InputError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
-    except KeyboardInterrupt:
-        typer.echo(interrupted, err=True)
-        raise typer.Exit(130) from None
 
 
 def _print_version(asked: bool) -> None:
@@ -54,6 +43,10 @@ def _options(
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
+for command in (describe, impute, fit):
+    app.command()(command)
+
+
 @app.command()
 def run(
     config: Annotated[Path, typer.Argument(help="The study's TOML file.")],
@@ -68,7 +61,7 @@ def run(
     Example: jaxmiss run configs/missing_rate.toml --replicates 2000
     """
     folder = out or Path("results") / config.stem
-    with _plain_errors("Interrupted. Finished chunks are saved; the same command resumes."):
+    with plain_errors("Interrupted. Finished chunks are saved; the same command resumes."):
         from jaxmiss.batch.devices import use_device
         from jaxmiss.study.run import run_study
 
@@ -91,7 +84,7 @@ def show(folder: Annotated[Path, typer.Argument(help="A result folder.")], term:
 
     Example: jaxmiss show results/missing_rate --term 'cor[x3,x4]'
     """
-    with _plain_errors():
+    with plain_errors():
         from jaxmiss.study.result import open_study
 
         result = open_study(folder)

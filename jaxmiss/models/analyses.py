@@ -36,7 +36,11 @@ class Source(NamedTuple):
 
 def parsed(model: Callable[..., Any], arguments: tuple[Any, ...], data: pd.DataFrame) -> GroupedFormula | None:
     """The formula, if this is a call of one of the package's own models with one."""
-    if not getattr(model, "__module__", "").startswith("jaxmiss.") or len(arguments) != 1 or "~" not in str(arguments[0]):
+    if (
+        not getattr(model, "__module__", "").startswith("jaxmiss.")
+        or len(arguments) != 1
+        or "~" not in str(arguments[0])
+    ):
         return None
     return grouped_formula(arguments[0], data.rename(columns=str))
 
@@ -55,7 +59,11 @@ def _fitted(result: Any) -> Any:
 
 def _statuses(labels: Iterable[str]) -> list[str]:
     counts = Counter(labels)
-    return [f"The analysis had status {label} in {count} of {counts.total()} imputations." for label, count in counts.items() if label != "ok"]
+    return [
+        f"The analysis had status {label} in {count} of {counts.total()} imputations."
+        for label, count in counts.items()
+        if label != "ok"
+    ]
 
 
 def fit(source: Source, model: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> PooledFit:
@@ -67,13 +75,19 @@ def fit(source: Source, model: Callable[..., Any], arguments: tuple[Any, ...], o
 
     with warnings.catch_warnings(), frozen_bases() if formula else nullcontext():
         warnings.simplefilter("ignore", FitWarning)  # one warning below stands for all
-        result = fit_imputations(model is linear, arguments[0], frame, source.m, options) if formula and model in REGRESSIONS else None
+        result = (
+            fit_imputations(model is linear, arguments[0], frame, source.m, options)
+            if formula and model in REGRESSIONS
+            else None
+        )
         pooled, statuses = result or pool_fits(_fitted(model(*arguments, frame(i), **options)) for i in range(source.m))
     own = [*_statuses(statuses), *pooled.notes]
     if Status[pooled.status.upper()] > Status.BOUNDARY:
         warn(" ".join([f"Status {pooled.status}.", *own]))
     if pooled.imputations_needed > 1.5 * source.m:
-        own.append(f"Another seed could change these figures noticeably: use about {pooled.imputations_needed} imputations.")
+        own.append(
+            f"Another seed could change these figures noticeably: use about {pooled.imputations_needed} imputations."
+        )
     return replace(
         pooled,
         status=max(pooled.status, source.status, key=lambda label: Status[label.upper()]),

@@ -22,6 +22,11 @@ MOST_PLOTTED = 20
 LONG_COLUMNS = [".imp", ".id"]
 
 
+def refuse_long(frame: pd.DataFrame) -> None:
+    if taken := [name for name in LONG_COLUMNS if name in frame]:
+        raise InputError(f"The table already has the columns {listing(taken)}. Rename them, or impute the original.")
+
+
 def check_draws(m: int, gaps: int) -> None:
     if m * gaps > MAX_DRAWS:
         raise InputError(f"{m} imputations of {gaps:,} gaps exceed the limit of {MAX_DRAWS:,} values. Lower m.")
@@ -71,7 +76,9 @@ class Imputations(Sequence[pd.DataFrame]):
         statsmodels' do. A statsmodels model that is not yet fitted, as from ``smf.ols``, is fitted with its defaults.
         """
         if not callable(analysis):
-            raise InputError("The analysis comes first, and must be a model such as jm.linear or a function of a frame.")
+            raise InputError(
+                "The analysis comes first, and must be a model such as jm.linear or a function of a frame."
+            )
         source = analyses.Source(len(self), self._incomplete, self._completed, self._scope, self.status, self.notes)
         return analyses.fit(source, analysis, arguments, options)
 
@@ -80,10 +87,12 @@ class Imputations(Sequence[pd.DataFrame]):
         return compare(self.fit(model, formula, **options), self._incomplete, model, formula, options)
 
     def _long_parts(self) -> Iterator[pd.DataFrame]:
-        if taken := [name for name in LONG_COLUMNS if name in self._frame]:
-            raise InputError(f"The table already has the columns {listing(taken)}. Rename them, or impute the original.")
+        refuse_long(self._frame)
+        # Integers that were imputed as floats are floats throughout.
+        filled = self._filled(0, list(self._incomplete))
+        dtypes = {name: pd.Series(values[:0]).dtype for name, values in filled.items() if values.dtype.kind == "f"}
         for number in range(len(self) + 1):
-            part = self._completed(number - 1) if number else self._incomplete
+            part = self._completed(number - 1) if number else self._incomplete.astype(dtypes)
             part = part.reset_index(drop=True)
             part.insert(0, ".id", np.arange(1, len(part) + 1))
             part.insert(0, ".imp", number)

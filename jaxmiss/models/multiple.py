@@ -43,7 +43,9 @@ class NormalImputations(Imputations):
     @property
     def _scope(self) -> Scope:
         task = self._task
-        return Scope({str(task.sources[target]): set(map(str, task.sources)) for target in task.targets}, {}, set(), set())
+        return Scope(
+            {str(task.sources[target]): set(map(str, task.sources)) for target in task.targets}, {}, set(), set()
+        )
 
     def __repr__(self) -> str:
         heading = (
@@ -63,7 +65,9 @@ def multiple_impute(data: Any, m: int = 20, *, seed: int = 0, columns: Columns =
     task = Task.of(data, columns, categories=False, limit=moments.MAX_COLUMNS_WITH_ERRORS)
     task = task._replace(frame=task.frame.copy())
     if not task.needs_model:
-        return NormalImputations(status="ok", notes=tuple(task.notes), _frame=task.frame, _task=task, _draws=np.empty((m, 0)))
+        return NormalImputations(
+            status="ok", notes=tuple(task.notes), _frame=task.frame, _task=task, _draws=np.empty((m, 0))
+        )
     x = task.data.x
     positions, rows = np.nonzero(np.isnan(x[: task.data.n].T))
     check_draws(m, len(rows))
@@ -75,5 +79,9 @@ def multiple_impute(data: Any, m: int = 20, *, seed: int = 0, columns: Columns =
             f"So much is missing that draws {MAX_SPACING} steps apart are still correlated. Use fewer columns."
         )
     draws, status = np.asarray(chain.completed)[:, : len(rows)], status_label(chain.status, notes)
-    figures: dict[str, Any] = {"rate": float(chain.model.em.rate), "burn_in": int(chain.burn_in), "spacing": int(chain.spacing)}
+    figures: dict[str, Any] = {
+        "rate": float(chain.model.em.rate),
+        "burn_in": int(chain.burn_in),
+        "spacing": int(chain.spacing),
+    }
     return NormalImputations(status=status, notes=tuple(notes), _frame=task.frame, _task=task, _draws=draws, **figures)

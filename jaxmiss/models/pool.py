@@ -133,11 +133,15 @@ def pool_fits(fits: Iterable[Any]) -> tuple[PooledFit, list[str]]:
             formulas += [fit._hypotheses] * (len(formulas) < max(2, stackable(fit._hypotheses)))
     assert terms is not None
     m, nobs = len(estimates), getattr(fit, "nobs", None)
-    fields: dict[str, Any] = {"title": f"{fit.title}, pooled over {m} imputations", "_links": fit._links} if statuses else {}
+    fields: dict[str, Any] = (
+        {"title": f"{fit.title}, pooled over {m} imputations", "_links": fit._links} if statuses else {}
+    )
     if formulas and _same_coding(formulas):
         fields |= {"_fits": tuple(whole), "_formula": stacked(formulas)}
     elif formulas:
-        notes[""] = "Centres, knots or aliased columns differ between imputations. imps.fit(model, formula) fixes the first two."
+        notes[""] = (
+            "Centres, knots or aliased columns differ between imputations. imps.fit(model, formula) fixes the first two."
+        )
     pooled = PooledFit.of(
         terms,
         np.array(estimates),

@@ -105,8 +105,13 @@ class PooledFit(FormulaFit):
     def _hypotheses(self) -> Hypotheses:
         if self._formula is not None:
             return self._formula
-        if self._within.ndim == 1 or np.isnan(self._within[np.isfinite(self._errors())][:, np.isfinite(self._errors())]).any():
-            raise InputError("Contrasts and joint tests need each imputation's covariance matrix, not only its variances.")
+        if (
+            self._within.ndim == 1
+            or np.isnan(self._within[np.isfinite(self._errors())][:, np.isfinite(self._errors())]).any()
+        ):
+            raise InputError(
+                "Contrasts and joint tests need each imputation's covariance matrix, not only its variances."
+            )
         columns = [Column(term, term, frozenset()) for term in self.terms]
         return _Terms(Design((), ()), None, columns, np.isfinite(self._errors()), {}, {}, 0)
 
@@ -131,7 +136,9 @@ class PooledFit(FormulaFit):
             df = np.mean([part._joint(matrix)[1] for part in self._fits])
         spread = np.sum([wald(deviation, within) for deviation in each - each.mean(0)]) / (self.m - 1)
         increase = (1 + 1 / self.m) * spread / k
-        return wald(each.mean(0), within) / (k * (1 + increase)), pooling.joint_df(k, self.m, increase, float(np.min(df)))
+        return wald(each.mean(0), within) / (k * (1 + increase)), pooling.joint_df(
+            k, self.m, increase, float(np.min(df))
+        )
 
     def _facts(self) -> dict[str, Any]:
         return {"rows": self.nobs, "imputations advised": self.imputations_needed}

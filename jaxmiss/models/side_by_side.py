@@ -62,17 +62,23 @@ class Comparison:
         return text.as_html(self._heading(), self._table(), self.notes)
 
 
-def compare(pooled: PooledFit, data: pd.DataFrame, model: Callable[..., Any], text: str, options: dict[str, Any]) -> Comparison:
+def compare(
+    pooled: PooledFit, data: pd.DataFrame, model: Callable[..., Any], text: str, options: dict[str, Any]
+) -> Comparison:
     formula = parsed(model, (text,), data)
     if formula is None:
         raise InputError("compare takes a jaxmiss model with a formula, as in compare(jm.logistic, 'y ~ x + z').")
     complete, notes = data[formula_columns(formula, data, {})].notna().all(axis=1).to_numpy(), list[str]()
     runs = {"complete_case": lambda: model(text, data[complete], **options)}
     if model in REGRESSIONS:
-        runs["complete_case"] = lambda: model(text, data, **options | {"method": "complete_case", "mechanism": "mar", "auxiliary": None})
+        runs["complete_case"] = lambda: model(
+            text, data, **options | {"method": "complete_case", "mechanism": "mar", "auxiliary": None}
+        )
     elif formula.labels:
         named = data.rename(columns=str)
-        groups = [named[name].array for name in (formula.repeated.subject if formula.repeated else formula.random[0].factors)]
+        groups = [
+            named[name].array for name in (formula.repeated.subject if formula.repeated else formula.random[0].factors)
+        ]
         complete = complete & (pd.Series(complete).groupby(groups, observed=True).transform("min").to_numpy() == 1)
         notes.append("Complete cases are the groups without any gap. The likelihood uses every complete row.")
     if model in REGRESSIONS or formula.labels:
@@ -84,6 +90,10 @@ def compare(pooled: PooledFit, data: pd.DataFrame, model: Callable[..., Any], te
         except InputError as error:
             notes.append(f"{method} is left out: {error}")
     fits = {method: fits[method] for method in LABELS if method in fits}
-    said = {note: [method for method, fit in fits.items() if note in fit.notes] for fit in fits.values() for note in fit.notes}
+    said = {
+        note: [method for method, fit in fits.items() if note in fit.notes]
+        for fit in fits.values()
+        for note in fit.notes
+    }
     notes += [note if len(methods) == len(fits) else f"({', '.join(methods)}) {note}" for note, methods in said.items()]
     return Comparison(text, fits, tuple(notes), pooled._log_odds)

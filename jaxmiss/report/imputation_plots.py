@@ -12,7 +12,11 @@ from jaxmiss.report.fonts import with_fallback_fonts
 IMPUTED = "#d55e00"
 MOST_PANELS, MOST_TRACES, MOST_CHAINS = 24, 12, 20
 FEW_VALUES = 8
-STATISTICS = {"mean": "Mean of the imputed", "sd": "Their standard deviation", "association": "Mean squared correlation"}
+STATISTICS = {
+    "mean": "Mean of the imputed",
+    "sd": "Their standard deviation",
+    "association": "Mean squared correlation",
+}
 
 
 def _grid(rows: int, columns: int, size: tuple[float, float], title: str, shown: int, of: int) -> tuple[Any, Any]:
@@ -70,7 +74,9 @@ def _shares(ax: Any, observed: pd.Series, drawn: list[pd.Series]) -> None:
     place = np.arange(len(levels))
     shares = np.array([[(part == level).mean() for level in levels] for part in (observed, *drawn)], float)
     ax.bar(place, shares[0], color=INK, alpha=0.35)
-    ax.plot(place + np.linspace(-0.2, 0.2, len(drawn))[:, None], shares[1:], ".", color=IMPUTED, markersize=3, alpha=0.6)
+    ax.plot(
+        place + np.linspace(-0.2, 0.2, len(drawn))[:, None], shares[1:], ".", color=IMPUTED, markersize=3, alpha=0.6
+    )
     ax.hlines(shares[1:].mean(0), place - 0.3, place + 0.3, color=IMPUTED, linewidth=2)
     labels = [literal(f"{level:g}" if isinstance(level, float) else level)[:16] for level in levels]
     ax.set_xticks(place, labels, **({"rotation": 45, "ha": "right"} if len("".join(labels)) > 24 else {}))
@@ -93,7 +99,11 @@ def distributions(data: pd.DataFrame, drawn: dict[Hashable, list[pd.Series]], of
         ax.set_title(f"{literal(name)} ({len(copies[0]):,} gaps)", fontsize=10)
     for ax in axes.flat[len(drawn) :]:
         ax.remove()
-    keys = [Patch(color=INK, alpha=0.35), Line2D([], [], color=IMPUTED, linewidth=2), Line2D([], [], color=IMPUTED, linewidth=0.5, marker=".")]
+    keys = [
+        Patch(color=INK, alpha=0.35),
+        Line2D([], [], color=IMPUTED, linewidth=2),
+        Line2D([], [], color=IMPUTED, linewidth=0.5, marker="."),
+    ]
     figure.legend(keys, ["Observed", "Imputed", "One imputation"], loc="outside lower center", ncols=3, frameon=False)
     return with_fallback_fonts(figure)
 

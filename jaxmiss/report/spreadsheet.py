@@ -1,16 +1,63 @@
-"""CSV that a spreadsheet opens as data."""
+"""Tables as files, with CSV that a spreadsheet opens as data."""
 
+import re
+from collections.abc import Hashable, Iterable
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+# Signs alone, as in the grades - and ++, and a signed number are no formula.
+_FORMULA = re.compile(r"\s*(?![-+/ ]*$|[-+][\d.]+$)[-+=@]")
+
 
 def _inert(cell: Any) -> Any:
     """Text that a spreadsheet would run as a formula, behind the apostrophe that marks it as text."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _formulas(column: pd.Series) -> bool:
+    return column.dtype.kind in "OU" and any(_inert(cell) is not cell for cell in set(column.dropna().astype(str)))
+
+
+def marked_columns(table: pd.DataFrame) -> list[Hashable]:
+    """The columns whose name or text gets an apostrophe in CSV."""
+    return [name for name, column in table.items() if _inert(name) is not name or _formulas(column)]
+
+
+def _safe(table: pd.DataFrame) -> pd.DataFrame:
+    table = table.rename(columns=_inert)
+    for j, (_, column) in enumerate(table.items()):
+        if _formulas(column):
+            table.isetitem(j, column.astype(object).map(_inert))
+    return table
 
 
 def as_csv(table: pd.DataFrame) -> str:
     """`table` without its index."""
-    safe = table.apply(lambda column: column if column.dtype.kind in "fiub" else column.map(_inert))
-    return safe.rename(columns=_inert).to_csv(index=False, lineterminator="\n")
+    return _safe(table).to_csv(index=False, lineterminator="\n")
+
+
+def write_csv(parts: Iterable[pd.DataFrame], path: Path, separator: str) -> None:
+    """Tables with the same columns, stacked. Gaps in text are NA, since R takes an empty cell for a level."""
+    import pyarrow
+    from pyarrow import csv
+
+    with path.open("wb") as file:
+        for number, part in enumerate(map(_safe, parts)):
+            for name in part.select_dtypes(exclude="number"):
+                part[name] = part[name].astype("string").fillna("NA")
+            options = csv.WriteOptions(include_header=not number, delimiter=separator)
+            csv.write_csv(pyarrow.Table.from_pandas(part, preserve_index=False), file, options)
+
+
+def write_parquet(parts: Iterable[pd.DataFrame], path: Path) -> None:
+    import pyarrow
+    from pyarrow import parquet
+
+    tables = (pyarrow.Table.from_pandas(part, preserve_index=False) for part in parts)
+    first = next(tables)
+    with parquet.ParquetWriter(path, first.schema) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table.cast(first.schema))

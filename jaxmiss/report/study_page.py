@@ -1,16 +1,13 @@
 """A study's report: one HTML file that needs no other."""
 
-import base64
-import io
 import json
-import warnings
 from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
 import pandas as pd
 
-from jaxmiss.report import study_plots, text
+from jaxmiss.report import page, study_plots, text
 from jaxmiss.report.study_view import StudyView
 
 FACETS_PER_FIGURE, MOST_FACETS = 4, 12
@@ -20,20 +17,9 @@ SHOWN = ["bias", "empirical_se", "model_se", "rmse", "coverage", "power", "relat
 
 
 def _image(draw: Callable[..., Any], *arguments: Any) -> str:
-    """A figure as a data URL. Its text stays text, so the browser's fonts serve every script."""
-    import matplotlib
     from matplotlib.figure import Figure
 
-    buffer = io.BytesIO()
-    with (
-        matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jaxmiss"}),
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        draw(Figure(), *arguments).savefig(
-            buffer, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"])
-        )
-    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return page.image(lambda: draw(Figure(), *arguments))
 
 
 def _measures_table(view: StudyView, rows: pd.DataFrame) -> dict[str, Any]:
@@ -62,8 +48,6 @@ def _groups(items: list[Any], size: int) -> list[list[Any]]:
 
 def render(view: StudyView) -> str:
     """The page."""
-    import jinja2
-
     facets, scenarios = view.facets(), list(view.scenarios.index[:MOST_ZIPS])
     intervals = {index: view.intervals(index, view.featured) for index in scenarios}
     sections = [
@@ -87,10 +71,8 @@ def render(view: StudyView) -> str:
     if config["data"].get("path"):  # a report gets passed on, and the author's folders are nobody's business
         config["data"]["path"] = PurePath(config["data"]["path"]).name
     failures, designs = view.failures(), view.record["designs"]
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("jaxmiss.report", "."), autoescape=True, trim_blocks=True
-    )
-    return environment.get_template("study_page.html").render(
+    return page.render_template(
+        "study_page.html",
         view=view,
         config=config,
         config_text=json.dumps(config, indent=2, ensure_ascii=False),

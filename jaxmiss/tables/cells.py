@@ -23,6 +23,10 @@ def is_number(cell: str) -> bool:
     return re.fullmatch(_pattern(".,"), cell) is not None
 
 
+def numeric_marks(missing: list[str]) -> list[float]:
+    return [float(code.replace(",", ".")) for code in missing if is_number(code)]
+
+
 def decimal_mark(cells: pd.DataFrame, separator: str) -> str:
     """The file's decimal mark. A value such as 1,234 settles nothing; if there is no other, it is refused."""
     doubtful = None
@@ -54,7 +58,7 @@ def parse_column(column: pd.Series, mark: str, missing: list[str], as_text: bool
     numeric = cells.str.fullmatch(_pattern(mark))
     if numeric.all():
         values = cells.str.replace(mark, ".").astype("float64[pyarrow]").astype(float).reindex(column.index)
-        values = values.mask(values.isin([float(code.replace(",", ".")) for code in missing if is_number(code)]))
+        values = values.mask(values.isin(numeric_marks(missing)))
         whole = values.notna().all() and cells.str.fullmatch("[+-]?[0-9]{1,15}").all()
         return values.astype(int) if whole else values
     stray = stray_text(cells.str.replace(mark, ".").where(numeric, cells))

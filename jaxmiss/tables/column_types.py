@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from jaxmiss.errors import InputError
 from jaxmiss.tables.frames import FEW_LEVELS, kind
 
 ColumnType = Literal["number", "binary", "ordered", "category", "constant", "empty", "identifier", "date", "text"]
@@ -63,3 +64,11 @@ def column_type(column: pd.Series) -> ColumnType:
             return "identifier"
     declared = isinstance(column.dtype, pd.CategoricalDtype) and distinct <= FEW_LEVELS and distinct < column.count()
     return "number" if held == "number" else "category" if held == "category" or declared else "text"
+
+
+def shown_type(column: pd.Series) -> str:
+    """`column_type`, or ``"mixed"`` for a column that it refuses."""
+    try:
+        return column_type(column)
+    except InputError:
+        return "mixed"

@@ -1,141 +1,81 @@
-"""Reading delimited text as people save it."""
+"""``jm.read_table``."""
 
 import csv
-import io
-from collections import Counter
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError, check_choice, check_integer, listing
-from jaxmiss.tables.cells import MISSING_MARKS, decimal_mark, is_number, parse_column
-from jaxmiss.tables.frames import select
+from jaxmiss.tables import delimited, typed_files
+from jaxmiss.tables.column_types import shown_type
+from jaxmiss.tables.frames import as_frame, select
+from jaxmiss.tables.typed_files import LABELLED, MAX_BYTES, PARQUET, SPREADSHEETS
 
-SEPARATORS = (",", ";", "\t", "|")
-TOTAL_LABELS = ("total", "totals", "grand total", "sum", "mean", "average", "合計", "合计", "总计")
-MAX_BYTES = 2_000_000_000
-SAMPLE_ROWS = 500
-
-
-class _Layout(NamedTuple):
-    separator: str
-    header: list[str]
-    header_line: int  # the line on which the header ends
-    title_lines: int
-    evidence: int  # how many sampled rows have the header's number of fields
+ENCODING = "utf-8-sig"
+MOST_NAMED = 30  # of each type, in the note
 
 
-def _layout(content: str, separator: str, skip: int | None) -> _Layout:
-    """Find the header: the first row that has the usual number of fields and names every column in use."""
-    reader = csv.reader(io.StringIO(content[:10_000_000]), delimiter=separator)
-    filled = (([cell.strip() for cell in row], reader.line_num) for row in reader if "".join(row).strip())
-    rows = list(islice(filled, SAMPLE_ROWS))
-    if skip is not None:
-        rows = [(row, line) for row, line in rows if line > skip]
-        if rows:
-            return _Layout(separator, *rows[0], 0, sum(len(row) == len(rows[0][0]) for row, _ in rows))
-    if not rows:
-        return _Layout(separator, [], 0, 0, 0)
-    width, evidence = max(Counter(len(row) for row, _ in rows).items(), key=lambda item: item[::-1])
-    used = np.any([[bool(cell) for cell in row] for row, _ in rows if len(row) == width], axis=0)
-    # R and pandas leave the column of row labels unnamed.
-    needed = np.flatnonzero(used[1:]) + 1
-    for index, (row, line) in enumerate(rows):
-        if len(row) == width and all(row[j] for j in needed):
-            if any(is_number(cell) for above, _ in rows[:index] for cell in above) and any(map(is_number, row)):
-                break
-            return _Layout(separator, row, line, index, evidence)
-    return _Layout(separator, [], 0, 0, evidence if width > 1 else 0)
+def _refuse_other_options(given: dict[str, Any], *usable: str) -> None:
+    if unusable := [name for name, value in given.items() if value is not None and name not in usable]:
+        raise InputError(f"The options {listing(unusable)} do not apply to this format.")
 
 
-def _choose_layout(content: str, separator: str | None, skip: int | None) -> _Layout:
-    layouts = [_layout(content, choice, skip) for choice in ([separator] if separator else SEPARATORS)]
-
-    def merit(layout: _Layout) -> tuple[bool, bool, int, bool]:
-        # Decimal commas make a file look comma-separated too, but then its first row of numbers is the header.
-        named = bool(layout.header) and not any(map(is_number, layout.header))
-        return (
-            len(layout.header) != 1 and layout.evidence > 1,
-            named,
-            layout.evidence,
-            layout.separator != ",",
-        )
-
-    best = max(layouts, key=merit)
-    names = [name for name in best.header if name]
-    numeric = [name for name in names if is_number(name) or name.casefold() in MISSING_MARKS]
-    if not names or (skip is None and (len(numeric) == len(names) or (numeric and best.title_lines))):
-        raise InputError(
-            "Found no header: a row above the data that names every column, with as many fields as the data rows. "
-            "If its names are numbers, give `skip`, the number of lines above it."
-        )
-    repeated = [name for name, count in Counter(names).items() if count > 1]
-    if repeated:
-        raise InputError(f"The header names {listing(repeated)} more than once. Rename one of each.")
-    return best
-
-
-def _cells(content: str, layout: _Layout) -> pd.DataFrame:
-    """The stripped text of each row below the header, indexed by line number."""
-    reader = csv.reader(io.StringIO(content), delimiter=layout.separator, strict=True)
-    rows, lines = [], []
-    for _ in reader:
-        if reader.line_num >= layout.header_line:
-            break
-    for row in reader:
-        if len(row) == len(layout.header):
-            rows.append(row)
-            lines.append(reader.line_num)
-        elif "".join(row).strip():
-            raise InputError(
-                f"Line {reader.line_num} has {len(row)} fields separated by {layout.separator!r}, but the header has "
-                f"{len(layout.header)}. Remove or mend that line, or give `separator`."
-            )
-    cells = pd.DataFrame(rows, index=lines, columns=range(len(layout.header)), dtype="string[pyarrow]")
-    return cells.apply(lambda column: column.str.strip())
-
-
-def _refuse_total(frame: pd.DataFrame) -> None:
-    """A spreadsheet's row of totals would pass for one more, very large, observation."""
-    numbers, words = frame.select_dtypes("number"), frame.select_dtypes(exclude="number")
-    labelled = [column.index[column.str.lower().str.rstrip(":").isin(TOTAL_LABELS)] for _, column in words.items()]
-    named = [lines[0] for lines in labelled if len(lines) == 1]
-    for line in [*named, frame.index[-1]]:
-        row, others = numbers.loc[line].dropna(), numbers.drop(line)
-        sums, means = (np.isclose(row, figure[row.index], rtol=1e-3) for figure in (others.sum(), others.mean()))
-        unnamed_total = len(frame) > 5 and len(row) > 1 and row.max() > 1 and sums.all()
-        if unnamed_total or (line in named and len(row) and (sums | means).mean() >= 0.5):
-            raise InputError(f"Line {line} looks like a row of totals, not an observation. Remove it.")
-
-
-def _parse(
-    content: str, separator: str | None, skip: int | None, decimal: str | None, missing: list[str], text: Iterable[str]
-) -> pd.DataFrame:
-    layout = _choose_layout(content, separator, skip)
-    cells = _cells(content, layout)
-    filled = (cells != "").to_numpy(bool)
-    if not filled.any():
-        raise InputError("There are no rows below the header.")
-    notes = [f"Skipped {layout.title_lines} line(s) above the header."] if layout.title_lines else []
-    if not filled.any(1).all():
-        notes.append(f"Skipped {(~filled.any(1)).sum()} row(s) with nothing but separators.")
-    for j, name in enumerate(layout.header):
-        if not name and j > 0 and filled[:, j].any():
-            raise InputError(f"Column {j + 1} holds values but has no name in the header.")
-    cells = cells.set_axis(layout.header, axis=1).loc[filled.any(1)]
-    labels = cells.iloc[:, 0].to_numpy() if not layout.header[0] and filled[:, 0].any() else None
-    cells = cells.loc[:, [bool(name) for name in layout.header]]
-    as_text = select(cells.columns, text) if text else []
-    mark = decimal or decimal_mark(cells.drop(columns=as_text), layout.separator)
-    frame = pd.DataFrame({name: parse_column(cells[name], mark, missing, name in as_text) for name in cells})
-    _refuse_total(frame)
-    frame.index = pd.RangeIndex(len(frame)) if labels is None else pd.Index(labels)
-    frame.attrs["notes"] = notes
+def _read(path: Path, given: dict[str, Any], missing: list[str], text: Iterable[str]) -> pd.DataFrame:
+    suffix = path.suffix.lower()
+    if suffix in SPREADSHEETS:
+        _refuse_other_options(given, "sheet", "skip")
+        content, dates, notes = typed_files.sheet_text(path, given["sheet"])
+        frame = delimited.parse(content, "\t", given["skip"], ".", missing, text)
+        for name, column in frame.select_dtypes("string").items():
+            if name not in text and column.notna().any() and column.dropna().isin(dates).all():
+                frame[name] = pd.to_datetime(column, format="ISO8601")
+        frame.attrs["notes"] = notes + frame.attrs["notes"]
+        return frame
+    if suffix in PARQUET:
+        _refuse_other_options(given)
+        frame = typed_files.without_marks(as_frame(typed_files.parquet(path)), missing)
+        frame.attrs["notes"] = []
+    elif suffix in LABELLED:
+        _refuse_other_options(given, "encoding", *["catalog"] * (suffix in (".sas7bdat", ".xpt")))
+        frame = as_frame(typed_files.labelled(path, given["encoding"], given["catalog"], missing))
+    else:
+        _refuse_other_options(given, "separator", "decimal", "encoding", "skip")
+        content = path.read_text(given["encoding"] or ENCODING)
+        return delimited.parse(content, given["separator"], given["skip"], given["decimal"], missing, text)
+    for name in select(frame.columns, text) if text else []:
+        frame[name] = frame[name].convert_dtypes().astype("string")
     return frame
+
+
+def _in_order(column: pd.Series, levels: Sequence[Any]) -> pd.Categorical:
+    """Levels of a numeric column may be given as text, as on a command line."""
+    if isinstance(levels, str) or len(set(levels)) < max(2, len(levels)):
+        raise InputError(
+            f"The order of {column.name!r} must be a list of two or more different levels, not {levels!r}."
+        )
+    if column.dtype.kind in "fiu":
+        column, levels = column.convert_dtypes(), pd.to_numeric(pd.Series(levels), errors="coerce").dropna().tolist()
+    codes = pd.Index(levels, dtype=object).get_indexer(column.astype(object))
+    if len(unknown := column[(codes < 0) & column.notna().to_numpy()].unique()):
+        raise InputError(
+            f"Column {column.name!r} also holds {listing(unknown.tolist())}. Add it to the order, or to `missing`."
+        )
+    return pd.Categorical.from_codes(codes, levels, ordered=True)
+
+
+def _spelling_notes(frame: pd.DataFrame, types: dict[Any, str]) -> list[str]:
+    notes = []
+    for name in (
+        name for name, held in types.items() if held in ("binary", "category") and frame[name].dtype.kind == "O"
+    ):
+        levels = pd.Series(frame[name].dropna().unique()).astype(str)
+        if len(alike := levels[levels.str.casefold().duplicated(keep=False)]):
+            notes.append(
+                f"Column {name!r} has levels that differ only in letter case: {listing(sorted(alike, key=str.casefold))}."
+            )
+    return notes
 
 
 def read_table(
@@ -143,17 +83,24 @@ def read_table(
     *,
     separator: str | None = None,
     decimal: str | None = None,
-    encoding: str = "utf-8-sig",
+    encoding: str = ENCODING,
     skip: int | None = None,
     missing: Iterable[str | float] = (),
     text: Iterable[str] = (),
+    categories: Iterable[str] = (),
+    ordered: Mapping[str, Sequence[Any]] | None = None,
+    sheet: str | None = None,
+    catalog: str | Path | None = None,
 ) -> pd.DataFrame:
-    """Read a CSV or TSV file into a pandas frame.
+    """Read a file into a pandas frame: by its ending Parquet, Excel, SAS, SPSS or Stata, and otherwise CSV or TSV.
 
     The separator, the decimal mark and title rows above the header are recognised; where the file is ambiguous,
-    the error names the option that settles it. Empty cells, ``NA``, ``NaN``, ``N/A`` and a lone dot are missing,
-    and `missing` adds other marks, such as -99. Columns of numbers become numeric unless listed in `text`.
-    `skip` is the number of lines above the header. ``frame.attrs["notes"]`` says what was skipped.
+    the error names the option that settles it. `skip` is the number of lines above the header. Empty cells, ``NA``,
+    ``NaN``, ``N/A`` and a lone dot are missing, and `missing` adds other marks, such as -99.
+
+    Columns of numbers become numeric unless listed in `text` or `categories`. `ordered` gives columns' levels from
+    low to high. `sheet` names a workbook's sheet, and `catalog` is a SAS file of value labels.
+    ``frame.attrs["notes"]`` says what was skipped and which type each column has.
     """
     path = Path(path)
     if decimal is not None:
@@ -161,18 +108,30 @@ def read_table(
     if separator is not None and (not isinstance(separator, str) or len(separator) != 1):
         raise InputError(f"separator must be one character, not {separator!r}.")
     if skip is not None:
-        check_integer("skip", skip, 0, SAMPLE_ROWS // 2)
+        check_integer("skip", skip, 0, delimited.SAMPLE_ROWS // 2)
     marks = [str(mark) for mark in ([missing] if isinstance(missing, str | int | float) else missing)]
+    given = {"separator": separator, "decimal": decimal, "skip": skip, "sheet": sheet, "catalog": catalog}
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"It is larger than the limit of {MAX_BYTES:,} bytes.")
-        return _parse(path.read_text(encoding), separator, skip, decimal, marks, text)
+        frame = _read(path, given | {"encoding": None if encoding == ENCODING else encoding}, marks, text)
     except UnicodeError:
         raise InputError(
             f"{path} is not text in the encoding {encoding!r}. Save it as UTF-8 CSV, or give `encoding`, such as "
             "'cp1252', 'cp932' or 'utf-16'."
         ) from None
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
     except (InputError, LookupError, csv.Error) as error:
         raise InputError(f"Cannot read {path}: {error}") from None
+    for name in select(frame.columns, categories) if categories else []:
+        frame[name] = frame[name].convert_dtypes().astype("category")
+    for name, levels in (ordered or {}).items():
+        frame[name] = _in_order(frame[select(frame.columns, name)[0]], levels)
+    attrs, frame.attrs = frame.attrs, {}  # pandas would copy them with every column
+    types, by_type = {name: shown_type(frame[name]) for name in frame}, dict[str, list[Any]]()
+    for name, held in types.items():
+        by_type.setdefault(held, []).append(name)
+    shown = "; ".join(f"{held}: {listing(names, MOST_NAMED)}" for held, names in by_type.items())
+    frame.attrs = attrs | {"notes": [*attrs["notes"], *_spelling_notes(frame, types), f"Column types. {shown}."]}
+    return frame

@@ -116,7 +116,9 @@ class _Terms:
 
     def __call__(self, column: Column, state: Any) -> Array:
         ones = jnp.ones_like(column(0))
-        return jnp.vstack([ones, self.design.matrix(self.reader(column, state["lookups"]), len(ones), state["terms"], jnp)])
+        return jnp.vstack(
+            [ones, self.design.matrix(self.reader(column, state["lookups"]), len(ones), state["terms"], jnp)]
+        )
 
 
 class Analysis:
@@ -146,7 +148,12 @@ class Analysis:
         with np.errstate(all="ignore"):
             matrix = self._design.matrix(filled, len(frame), self.state)
         self.keep = independent(np.vstack([np.ones(len(frame)), np.nan_to_num(matrix, posinf=0, neginf=0)]))
-        self.factors = {name for f in self._design.factors if f.levels is not None and f.node.kind == "column" for name in f.node.columns}
+        self.factors = {
+            name
+            for f in self._design.factors
+            if f.levels is not None and f.node.kind == "column"
+            for name in f.node.columns
+        }
 
     def scale(self, name: str, observed: np.ndarray) -> Scale:
         return choose_scale(name, observed, self._nodes)

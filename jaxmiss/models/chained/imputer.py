@@ -43,7 +43,11 @@ def _by_column(option: str, value: Any, available: Iterable[Hashable] | None) ->
 
 
 def _bounds(name: Hashable, pair: Any) -> tuple[float, float]:
-    if isinstance(pair, tuple | list) and len(pair) == 2 and all(v is None or isinstance(v, numbers.Real) for v in pair):
+    if (
+        isinstance(pair, tuple | list)
+        and len(pair) == 2
+        and all(v is None or isinstance(v, numbers.Real) for v in pair)
+    ):
         low, high = (default if v is None else float(v) for v, default in zip(pair, (-np.inf, np.inf), strict=True))
         if low < high:
             return low, high
@@ -72,8 +76,12 @@ class Imputer:
             name: select(frame.columns, chosen, f"predictor of {name!r}:") if chosen != [] else []
             for name, chosen in _by_column("predictors", options.predictors, frame.columns).items()
         }
-        self.bounds = {name: _bounds(name, v) for name, v in _by_column("bounds", options.bounds, frame.columns).items()}
-        self.delta = {name: self._delta(name, v) for name, v in _by_column("delta", options.delta, frame.columns).items()}
+        self.bounds = {
+            name: _bounds(name, v) for name, v in _by_column("bounds", options.bounds, frame.columns).items()
+        }
+        self.delta = {
+            name: self._delta(name, v) for name, v in _by_column("delta", options.delta, frame.columns).items()
+        }
         self.variables = self._variables(options.columns)
         for variable in self.variables:
             self._check_settings(variable)
@@ -121,7 +129,9 @@ class Imputer:
             warn(self.notes[-1])
         chosen = [self._variable(name, held) for name, held in used.items()]
         if (size := 1 + sum(max(1, variable.count - 1) for variable in chosen)) > MAX_DESIGN:
-            raise InputError(f"The columns and their levels make {size:,} predictors; the limit is {MAX_DESIGN:,}. Choose fewer `columns`.")
+            raise InputError(
+                f"The columns and their levels make {size:,} predictors; the limit is {MAX_DESIGN:,}. Choose fewer `columns`."
+            )
         if self.cluster:
             clusters = Clusters.of(frame[self.cluster])
             chosen = [self._in_clusters(variable, clusters) for variable in chosen]
@@ -165,7 +175,9 @@ class Imputer:
 
     def _check_settings(self, variable: Variable) -> None:
         name = variable.name
-        if variable.method in ("derived", "constant") and any(name in o for o in (self.bounds, self.delta, self._predictors)):
+        if variable.method in ("derived", "constant") and any(
+            name in o for o in (self.bounds, self.delta, self._predictors)
+        ):
             raise InputError(f"Column {name!r} is {variable.method}, so it takes no bounds, delta or predictors.")
         if name in self.bounds:
             if variable.levels is not None:
@@ -175,12 +187,20 @@ class Imputer:
             if not inside.any():
                 raise InputError(f"No observed value of {name!r} lies within its bounds, {low:g} to {high:g}.")
             if not inside.all():
-                self.notes.append(f"{(~inside).sum()} observed values of {name!r} lie outside its bounds, and were kept.")
+                self.notes.append(
+                    f"{(~inside).sum()} observed values of {name!r} lie outside its bounds, and were kept."
+                )
         if name in self.delta:
             if variable.compatible or variable.scale.kind != "plain":
-                raise InputError(f"With `analysis`, a delta can shift the untransformed response or an auxiliary column, not {name!r}.")
-            if variable.levels is not None and (variable.method == "pmm" or (variable.method == "multinomial" and variable.count > 2)):
-                raise InputError(f"A delta for the category {name!r} shifts log odds, so it needs the logistic or ordinal method.")
+                raise InputError(
+                    f"With `analysis`, a delta can shift the untransformed response or an auxiliary column, not {name!r}."
+                )
+            if variable.levels is not None and (
+                variable.method == "pmm" or (variable.method == "multinomial" and variable.count > 2)
+            ):
+                raise InputError(
+                    f"A delta for the category {name!r} shifts log odds, so it needs the logistic or ordinal method."
+                )
 
     def predictors(self, variable: Variable) -> list[int]:
         """The positions of the columns that predict `variable`."""

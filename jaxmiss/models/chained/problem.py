@@ -43,7 +43,9 @@ class Problem:
                 values[:] = 0
             elif variable.between and self.clusters:
                 values[self.trained :] = self.clusters.known(values)[self.trained :]
-                values[: self.trained] = Clusters._make(a[: self.trained] for a in self.clusters).known(values[: self.trained])
+                values[: self.trained] = Clusters._make(a[: self.trained] for a in self.clusters).known(
+                    values[: self.trained]
+                )
         self.gap = np.isnan(self.x)
         self.wanted = self.gap[:, 0 if new is None else self.trained :].any(1)
         self.twins = self._twins()
@@ -54,7 +56,9 @@ class Problem:
 
     def _twins(self) -> list[list[int]]:
         """Groups of nearly collinear columns that have gaps in the same rows."""
-        plain = [v.levels is None and v.method in ("pmm", "normal", "two_level") and not v.compatible for v in self.variables]
+        plain = [
+            v.levels is None and v.method in ("pmm", "normal", "two_level") and not v.compatible for v in self.variables
+        ]
         candidates = np.flatnonzero(self.wanted & plain)
         if len(candidates) < 2:
             return []
@@ -74,7 +78,9 @@ class Problem:
             return np.full(bucket(self.n), delta) if delta else None
         values = np.concatenate([delta(frame) for frame in self.frames])
         if not np.isfinite(values[gap]).all():
-            raise InputError(f"delta[{variable.name!r}] has no value in some rows with a gap. Use complete columns in it.")
+            raise InputError(
+                f"delta[{variable.name!r}] has no value in some rows with a gap. Use complete columns in it."
+            )
         return pad_rows(np.where(gap, values, 0.0), 0.0)
 
     def _visit(self, j: int) -> Visit:
@@ -136,7 +142,9 @@ class Problem:
             )
         # Padding holds an observed value, so that it has no gaps and stays within every formula's domain.
         x = pad_rows(self.x.T, self.x[np.arange(len(self.x)), np.argmin(self.gap, 1)]).T
-        table = Table(np.ascontiguousarray(x), 1.0 * (np.arange(x.shape[1]) < self.trained), terms=analysis and analysis.keep)
+        table = Table(
+            np.ascontiguousarray(x), 1.0 * (np.arange(x.shape[1]) < self.trained), terms=analysis and analysis.keep
+        )
         if self.clusters:
             codes, leaders = pad_rows(self.clusters.codes, plan.clusters - 1), pad_rows(self.clusters.leaders, 0)
             table = table._replace(cluster=codes, leader=leaders)

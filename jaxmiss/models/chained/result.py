@@ -14,7 +14,8 @@ from jaxmiss.models.chained.log import event_table, judge
 from jaxmiss.models.chained.problem import Problem
 from jaxmiss.models.congeniality import Scope
 from jaxmiss.models.imputations import Imputations
-from jaxmiss.report import imputation_plots, text
+from jaxmiss.report import imputation_plots
+from jaxmiss.report.document import Document
 from jaxmiss.tables.frames import Columns, as_frame, select
 
 STATISTICS = ["mean", "sd", "association"]
@@ -72,7 +73,9 @@ class ChainedImputations(Imputations):
             if j in self._cells and v.method not in ("derived", "constant")
         }
         derived = {str(name): set(map(str, sources)) for name, sources in imputer.sources.items()}
-        terms = {frozenset(f.text for f in term) for term in imputer.analysis.formula.terms} if imputer.analysis else set()
+        terms = (
+            {frozenset(f.text for f in term) for term in imputer.analysis.formula.terms} if imputer.analysis else set()
+        )
         return Scope(predictors, derived, terms, set(map(str, imputer.cluster)))
 
     @property
@@ -86,7 +89,9 @@ class ChainedImputations(Imputations):
         imputer, variables, rows = self._problem.imputer, self._problem.variables, {}
         for j, (known, _, _) in self._cells.items():
             variable = variables[j]
-            method = {"outcome": "analysis"}.get(variable.method, variable.method) + ", compatible" * variable.compatible
+            method = {"outcome": "analysis"}.get(
+                variable.method, variable.method
+            ) + ", compatible" * variable.compatible
             used = [variables[k].name for k in imputer.predictors(variable) if method != "constant"]
             if variable.method == "outcome":
                 used = [v.name for v in variables if v is not variable and v.name in imputer.analysed] + used
@@ -103,7 +108,9 @@ class ChainedImputations(Imputations):
         wanted, (m, iterations) = self._problem.wanted, self._chains.trace.shape[:2]
         levels = [self._problem.names(wanted), range(m), range(1, iterations + 1)]
         values = self._chains.trace[..., wanted].transpose(3, 0, 1, 2).reshape(-1, len(STATISTICS))
-        return pd.DataFrame(values, pd.MultiIndex.from_product(levels, names=["column", "imputation", "iteration"]), STATISTICS)
+        return pd.DataFrame(
+            values, pd.MultiIndex.from_product(levels, names=["column", "imputation", "iteration"]), STATISTICS
+        )
 
     @property
     def rhat(self) -> pd.DataFrame:
@@ -135,16 +142,29 @@ class ChainedImputations(Imputations):
         judge(both, chains, events)
         return replace(self, _frame=new, events=events, _problem=both, _chains=chains)
 
-    def _heading(self) -> list[str]:
-        title = f"{len(self)} imputations of {len(self._frame)} rows by chained equations"
-        return [title, f"status {self.status}, {self.iterations} sweeps"]
-
-    def _table(self) -> pd.DataFrame:
+    def _document(self) -> Document:
+        title = f"{len(self)} imputations of {len(self._frame):,} rows by chained equations"
         models = self.models
-        return models.assign(predictors=models["predictors"].map(len), rhat=self.rhat.max(axis=1).round(2))
+        tables = {
+            "Models": models.assign(predictors=models["predictors"].map(len), rhat=self.rhat.max(axis=1).round(2))
+        }
+        if len(self.events):
+            tables["Events"] = self.events.set_index("column")
+        facts = {
+            "status": self.status,
+            "imputations": len(self),
+            "rows": len(self._frame),
+            "iterations": self.iterations,
+        }
+        figures = [self.plot, self.plot_trace] if self.iterations else []
+        return Document([title, f"status {self.status}, {self.iterations} sweeps"], tables, self.notes, facts, figures)
+
+    def to_html(self) -> str:
+        """A page with the models, the events and the plots, which needs no other file."""
+        return self._document().html()
 
     def __repr__(self) -> str:
-        return text.as_text(self._heading(), self._table(), self.notes)
+        return self._document().text()
 
     def _repr_html_(self) -> str:
-        return text.as_html(self._heading(), self._table(), self.notes)
+        return self._document().fragment()

@@ -71,7 +71,9 @@ def run(problem: Problem, effort: Effort, start: np.ndarray | None = None, round
         label = f"Sweeps {number * plan.iterations + 1}-{(number + 1) * plan.iterations}"
         key = stream("mice", effort.seed, number, problem.n > problem.trained)
         with progress_bar(label, m, 0, show) as advance:
-            chain = over_items(_Round(plan), partial(_padded, draws), (settings, table, cells), m, key, 32 * size, advance)
+            chain = over_items(
+                _Round(plan), partial(_padded, draws), (settings, table, cells), m, key, 32 * size, advance
+            )
         draws, involved = chain.values[:, : len(rows)], involved | chain.involved.any((0, 1))
         traces.append(chain.trace)
         events.append(chain.events)

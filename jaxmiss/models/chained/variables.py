@@ -38,12 +38,16 @@ class Variable:
             with np.errstate(all="ignore"):
                 values = self.scale.forward(frames.numbers(frame, [self.name])[:, 0])
             if (~np.isfinite(values) & frame[self.name].notna().to_numpy()).any():
-                raise InputError(f"Column {self.name!r} has values of which the analysis cannot take the {self.scale.kind}.")
+                raise InputError(
+                    f"Column {self.name!r} has values of which the analysis cannot take the {self.scale.kind}."
+                )
             return values
         own, distinct = pd.factorize(frame[self.name])
         codes = pd.Index(self.levels.tolist(), dtype=object).get_indexer(distinct.astype(object))
         if (codes < 0).any():
-            raise InputError(f"Column {self.name!r} has {listing(distinct[codes < 0].tolist())}, which the imputer never saw.")
+            raise InputError(
+                f"Column {self.name!r} has {listing(distinct[codes < 0].tolist())}, which the imputer never saw."
+            )
         return np.r_[codes, np.nan][own]
 
     def decode(self, column: pd.Series, drawn: np.ndarray, whole: bool) -> Any:

@@ -128,7 +128,9 @@ class _Sweeper:
         """The outcome model's response, in its units and with its gaps."""
         assert self.plan.outcome is not None
         column, row = self.plan.outcome.column, self.settings.visits.first[0]
-        return jnp.where(self.gap[column], jnp.nan, state.design[row] if self.plan.outcome.linear else state.values[column])
+        return jnp.where(
+            self.gap[column], jnp.nan, state.design[row] if self.plan.outcome.linear else state.values[column]
+        )
 
     def _impute(
         self, step: Step, key: Array, uniform: Array, state: _State, visit: Visits, memory: Array, basis: Any

@@ -66,7 +66,9 @@ def outcome(view: View, formulas: Formulas, values: Array, basis: Array) -> Draw
     use = jnp.concatenate([basis.any(0), view.predictors.at[0].set(False)])
     if view.plan.outcome.linear:
         gram = cross_products(design, weight)
-        mode, psi, sigma, events, involved = linear.draw_linear(view.uniform, gram, use, len(terms) + view.row, weight.sum())
+        mode, psi, sigma, events, involved = linear.draw_linear(
+            view.uniform, gram, use, len(terms) + view.row, weight.sum()
+        )
     else:
         posterior = draw_multinomial(view.uniform, design, use, view.values, weight, jnp.ones(1, bool), view.memory)
         (mode, psi, events, involved), sigma = posterior, jnp.array(1.0)
@@ -112,6 +114,8 @@ def weigh(
         logs = jnp.where(jnp.isfinite(eta), jnp.where(jnp.isnan(seen), 0.0, logs), -1e300)
         cumulative = jnp.tri(len(logs)) @ jnp.exp(logs - logs.max(0))
         chosen = (cumulative[:-1] <= uniform[0] * cumulative[-1]).sum(0)
-        return result.at[jnp.where(real, rows, len(y))].set(jnp.take_along_axis(options, chosen[None], 0)[0], mode="drop")
+        return result.at[jnp.where(real, rows, len(y))].set(
+            jnp.take_along_axis(options, chosen[None], 0)[0], mode="drop"
+        )
 
     return view.gaps.loop(view.plan, fill, view.values)

@@ -67,7 +67,9 @@ def draw_linear(uniform: Array, gram: Array, use: Array, response: Array | int, 
     df = jnp.maximum(n - jnp.where(thin, 1, kept.sum()), 2)
     sigma = jnp.sqrt(rss / random.chi_square(normals[k:], df[None])[0])
     estimate, beta = jnp.stack([rotated, rotated + sigma * normals[:k]]) @ root
-    events = flag((use & ~kept).any(), Event.ALIASED) | flag(thin, Event.THIN) | flag(rss < EXACT_BELOW * total, Event.EXACT)
+    events = (
+        flag((use & ~kept).any(), Event.ALIASED) | flag(thin, Event.THIN) | flag(rss < EXACT_BELOW * total, Event.EXACT)
+    )
     return Linear(estimate, beta, sigma, events, use & ~kept)
 
 
@@ -89,4 +91,6 @@ def sample_normal(view: View, mean: Array, sigma: Array, uniform: Array, rows: A
 def normal(view: View) -> Drawn:
     drawn = fit(view)
     mean = drawn.beta @ view.design
-    return Drawn(lambda uniform, rows: sample_normal(view, mean, drawn.sigma, uniform, rows), drawn.events, drawn.aliased)
+    return Drawn(
+        lambda uniform, rows: sample_normal(view, mean, drawn.sigma, uniform, rows), drawn.events, drawn.aliased
+    )

@@ -53,7 +53,9 @@ def two_level(view: View) -> Drawn:
     use = jnp.concatenate([view.predictors, view.predictors & (jnp.arange(k) > 0)])
     # The prior on gamma counts as one more row for each of its entries.
     rows = n + use[k:].sum()
-    drawn = linear.draw_linear(view.uniform, plain - (sums * (ratio / (1 + sizes * ratio))) @ sums.T, use, view.row, rows)
+    drawn = linear.draw_linear(
+        view.uniform, plain - (sums * (ratio / (1 + sizes * ratio))) @ sums.T, use, view.row, rows
+    )
 
     rest = view.uniform[linear.uniforms_needed(2 * k) :]
     contrast = (jnp.arange(2 * k) == view.row) - drawn.beta

@@ -107,4 +107,6 @@ def cluster_sums(values: Array, cluster: Array, clusters: int) -> Array:
 
 
 def cluster_means(values: Array, cluster: Array, clusters: int) -> Array:
-    return cluster_sums(values, cluster, clusters) / jnp.maximum(cluster_sums(jnp.ones(len(cluster)), cluster, clusters), 1)
+    return cluster_sums(values, cluster, clusters) / jnp.maximum(
+        cluster_sums(jnp.ones(len(cluster)), cluster, clusters), 1
+    )

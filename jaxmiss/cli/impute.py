@@ -1,0 +1,138 @@
+"""``jaxmiss impute``."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from jaxmiss.cli import common
+from jaxmiss.cli.common import pairs, several
+from jaxmiss.errors import InputError, listing
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from jaxmiss.models.imputations import Imputations
+
+ENDINGS = (".csv", ".tsv", ".parquet")
+LONG_WRITE = 2_000_000  # cells
+
+Exclude = Annotated[list[str] | None, several("--exclude", "COLUMN", "Neither impute this column nor predict from it.")]
+
+
+def included(frame: "pd.DataFrame", exclude: list[str] | None) -> list[Any] | None:
+    """The `columns` of ``jm.mice`` that leave out `exclude`, and the columns that it would pass through."""
+    from jaxmiss.models.chained.variables import choose
+    from jaxmiss.tables.column_types import column_type
+    from jaxmiss.tables.frames import select
+
+    if not exclude:
+        return None
+    rest = frame.drop(columns=select(frame.columns, exclude))
+    return list(choose(rest, {name: column_type(rest[name]) for name in rest}, set())[0])
+
+
+def _bounds(name: str, text: str) -> tuple[float | None, float | None]:
+    try:
+        low, high = (float(end) if end.strip() else None for end in text.split(":"))
+    except ValueError:
+        raise InputError(f"--bounds takes COLUMN=LOW:HIGH, and either end may be empty; got {name}={text}.") from None
+    return low, high
+
+
+def _delta(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _write_long(imputations: "Imputations", out: Path) -> list[str]:
+    """Write one imputation at a time. Returns notes on any text that had to be marked."""
+    from jaxmiss.report import spreadsheet
+    from jaxmiss.report.progress import progress_bar
+
+    count, data = len(imputations) + 1, imputations._incomplete
+    with common.replacing(out) as path, progress_bar("Writing", count, 0, count * data.size > LONG_WRITE) as advance:
+        parts = (part for part in imputations._long_parts() if advance(1) is None)
+        if out.suffix.lower() == ".parquet":
+            spreadsheet.write_parquet(parts, path)
+            return []
+        spreadsheet.write_csv(parts, path, "\t" if out.suffix.lower() == ".tsv" else ",")
+    marked = spreadsheet.marked_columns(data)
+    note = (
+        f"In {listing(marked)}, text that a spreadsheet would run got a leading apostrophe. Parquet keeps it as it is."
+    )
+    return [note] * bool(marked)
+
+
+def impute(
+    file: common.File,
+    out: Annotated[Path, typer.Option(help="The .csv, .tsv or .parquet file to write.")],
+    m: Annotated[int, typer.Option("--imputations", "-m", help="How many completed copies.")] = 20,
+    iterations: Annotated[int | None, typer.Option(help="Sweeps per chain. Default: 10, and more if needed.")] = None,
+    seed: common.Seed = 0,
+    analysis: Annotated[str | None, typer.Option(metavar="FORMULA", help="A regression to be compatible with.")] = None,
+    cluster: Annotated[list[str] | None, several("--cluster", "COLUMN", "The column that groups the rows.")] = None,
+    exclude: Exclude = None,
+    method: Annotated[
+        list[str] | None,
+        several("--method", "COLUMN=METHOD", "pmm, normal, two_level, logistic, multinomial or ordinal."),
+    ] = None,
+    predictors: Annotated[list[str] | None, several("--predictors", "COLUMN=A,B", "In place of all columns.")] = None,
+    bounds: Annotated[list[str] | None, several("--bounds", "COLUMN=LOW:HIGH", "Either end may be empty.")] = None,
+    derive: Annotated[list[str] | None, several("--derive", "COLUMN=EXPRESSION", "Compute it from others.")] = None,
+    delta: Annotated[list[str] | None, several("--delta", "COLUMN=SHIFT", "Shift its imputed values.")] = None,
+    report: Annotated[Path | None, typer.Option(help="Write the diagnostics here; as .html they have plots.")] = None,
+    form: common.Formats = None,
+    force: common.Force = False,
+    missing: common.Missing = None,
+    text: common.Text = None,
+    categories: common.Category = None,
+    ordered: common.Ordered = None,
+    separator: common.Separator = None,
+    decimal: common.Decimal = None,
+    encoding: common.Encoding = None,
+    skip: common.Skip = None,
+    sheet: common.Sheet = None,
+    catalog: common.Catalog = None,
+) -> None:
+    """Impute a file's gaps by chained equations, and write the data and the completed copies as one long table.
+
+    Its column .imp is 0 for the data and counts the copies, and .id counts the rows. `jaxmiss fit` pools over such a
+    file, and R reads it with mice::as.mids(read.csv(FILE, stringsAsFactors = TRUE)).
+
+    \b
+    Examples:
+      jaxmiss impute cohort.csv --out imputed.csv --report checks.html
+      jaxmiss impute cohort.dta --out imputed.parquet -m 50 \\
+          --ordered pain=none,mild,severe --derive 'bmi=weight/height**2'
+    """
+    given = dict(locals())
+    with common.plain_errors():
+        from dataclasses import replace
+
+        from jaxmiss.models.chained.mice import mice
+        from jaxmiss.models.imputations import refuse_long
+
+        common.check_output(out, given)
+        common.check_output(report, given)
+        if out.suffix.lower() not in ENDINGS or (report and report.resolve() == out.resolve()):
+            raise InputError(f"--out must end in one of {listing(ENDINGS)}, and differ from --report.")
+        options: dict[str, Any] = {
+            "methods": pairs("--method", method),
+            "predictors": {name: common.split(names) for name, names in pairs("--predictors", predictors).items()},
+            "bounds": {name: _bounds(name, ends) for name, ends in pairs("--bounds", bounds).items()},
+            "derived": pairs("--derive", derive),
+            "delta": {name: _delta(shift) for name, shift in pairs("--delta", delta).items()},
+        }
+        form, frame = common.chosen_format(form, report), common.read(given)
+        refuse_long(frame)
+        options |= {"columns": included(frame, exclude), "cluster": cluster or None, "analysis": analysis}
+        imputations = mice(frame, m, iterations, seed=seed, progress=True, **options)
+        notes = [*frame.attrs["notes"], *imputations.notes, *_write_long(imputations, out)]
+        document = replace(imputations._document(), notes=notes)
+        typer.echo(f"Wrote {out}", err=True)
+        if report is not None:
+            typer.echo(document.text())
+        common.write(document, form, report)

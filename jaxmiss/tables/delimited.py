@@ -1,0 +1,136 @@
+"""Reading delimited text as people save it."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import InputError, listing
+from jaxmiss.tables.cells import MISSING_MARKS, decimal_mark, is_number, parse_column
+from jaxmiss.tables.frames import select
+
+SEPARATORS = (",", ";", "\t", "|")
+TOTAL_LABELS = ("total", "totals", "grand total", "sum", "mean", "average", "合計", "合计", "总计")
+SAMPLE_ROWS = 500
+
+
+class _Layout(NamedTuple):
+    separator: str
+    header: list[str]
+    header_line: int  # the line on which the header ends
+    title_lines: int
+    evidence: int  # how many sampled rows have the header's number of fields
+
+
+def _layout(content: str, separator: str, skip: int | None) -> _Layout:
+    """Find the header: the first row that has the usual number of fields and names every column in use."""
+    reader = csv.reader(io.StringIO(content[:10_000_000]), delimiter=separator)
+    filled = (([cell.strip() for cell in row], reader.line_num) for row in reader if "".join(row).strip())
+    rows = list(islice(filled, SAMPLE_ROWS))
+    if skip is not None:
+        rows = [(row, line) for row, line in rows if line > skip]
+        if rows:
+            return _Layout(separator, *rows[0], 0, sum(len(row) == len(rows[0][0]) for row, _ in rows))
+    if not rows:
+        return _Layout(separator, [], 0, 0, 0)
+    width, evidence = max(Counter(len(row) for row, _ in rows).items(), key=lambda item: item[::-1])
+    used = np.any([[bool(cell) for cell in row] for row, _ in rows if len(row) == width], axis=0)
+    # R and pandas leave the column of row labels unnamed.
+    needed = np.flatnonzero(used[1:]) + 1
+    for index, (row, line) in enumerate(rows):
+        if len(row) == width and all(row[j] for j in needed):
+            if any(is_number(cell) for above, _ in rows[:index] for cell in above) and any(map(is_number, row)):
+                break
+            return _Layout(separator, row, line, index, evidence)
+    return _Layout(separator, [], 0, 0, evidence if width > 1 else 0)
+
+
+def _choose_layout(content: str, separator: str | None, skip: int | None) -> _Layout:
+    layouts = [_layout(content, choice, skip) for choice in ([separator] if separator else SEPARATORS)]
+
+    def merit(layout: _Layout) -> tuple[bool, bool, int, bool]:
+        # Decimal commas make a file look comma-separated too, but then its first row of numbers is the header.
+        named = bool(layout.header) and not any(map(is_number, layout.header))
+        return (
+            len(layout.header) != 1 and layout.evidence > 1,
+            named,
+            layout.evidence,
+            layout.separator != ",",
+        )
+
+    best = max(layouts, key=merit)
+    names = [name for name in best.header if name]
+    numeric = [name for name in names if is_number(name) or name.casefold() in MISSING_MARKS]
+    if not names or (skip is None and (len(numeric) == len(names) or (numeric and best.title_lines))):
+        raise InputError(
+            "Found no header: a row above the data that names every column, with as many fields as the data rows. "
+            "If its names are numbers, give `skip`, the number of lines above it."
+        )
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise InputError(f"The header names {listing(repeated)} more than once. Rename one of each.")
+    return best
+
+
+def _cells(content: str, layout: _Layout) -> pd.DataFrame:
+    """The stripped text of each row below the header, indexed by line number."""
+    reader = csv.reader(io.StringIO(content), delimiter=layout.separator, strict=True)
+    rows, lines = [], []
+    for _ in reader:
+        if reader.line_num >= layout.header_line:
+            break
+    for row in reader:
+        if len(row) == len(layout.header):
+            rows.append(row)
+            lines.append(reader.line_num)
+        elif "".join(row).strip():
+            raise InputError(
+                f"Line {reader.line_num} has {len(row)} fields separated by {layout.separator!r}, but the header has "
+                f"{len(layout.header)}. Remove or mend that line, or give `separator`."
+            )
+    cells = pd.DataFrame(rows, index=lines, columns=range(len(layout.header)), dtype="string[pyarrow]")
+    return cells.apply(lambda column: column.str.strip())
+
+
+def _refuse_total(frame: pd.DataFrame) -> None:
+    """A spreadsheet's row of totals would pass for one more, very large, observation."""
+    numbers, words = frame.select_dtypes("number"), frame.select_dtypes(exclude="number")
+    labelled = [column.index[column.str.lower().str.rstrip(":").isin(TOTAL_LABELS)] for _, column in words.items()]
+    named = [lines[0] for lines in labelled if len(lines) == 1]
+    for line in [*named, frame.index[-1]]:
+        row, others = numbers.loc[line].dropna(), numbers.drop(line)
+        sums, means = (np.isclose(row, figure[row.index], rtol=1e-3) for figure in (others.sum(), others.mean()))
+        unnamed_total = len(frame) > 5 and len(row) > 1 and row.max() > 1 and sums.all()
+        if unnamed_total or (line in named and len(row) and (sums | means).mean() >= 0.5):
+            raise InputError(f"Line {line} looks like a row of totals, not an observation. Remove it.")
+
+
+def parse(
+    content: str, separator: str | None, skip: int | None, decimal: str | None, missing: list[str], text: Iterable[str]
+) -> pd.DataFrame:
+    layout = _choose_layout(content, separator, skip)
+    cells = _cells(content, layout)
+    filled = (cells != "").to_numpy(bool)
+    if not filled.any():
+        raise InputError("There are no rows below the header.")
+    notes = [f"Skipped {layout.title_lines} line(s) above the header."] if layout.title_lines else []
+    if not filled.any(1).all():
+        notes.append(f"Skipped {(~filled.any(1)).sum()} row(s) with nothing but separators.")
+    for j, name in enumerate(layout.header):
+        if not name and j > 0 and filled[:, j].any():
+            raise InputError(f"Column {j + 1} holds values but has no name in the header.")
+    cells = cells.set_axis(layout.header, axis=1).loc[filled.any(1)]
+    labels = cells.iloc[:, 0].to_numpy() if not layout.header[0] and filled[:, 0].any() else None
+    cells = cells.loc[:, [bool(name) for name in layout.header]]
+    as_text = select(cells.columns, text) if text else []
+    mark = decimal or decimal_mark(cells.drop(columns=as_text), layout.separator)
+    frame = pd.DataFrame({name: parse_column(cells[name], mark, missing, name in as_text) for name in cells})
+    _refuse_total(frame)
+    frame.index = pd.RangeIndex(len(frame)) if labels is None else pd.Index(labels)
+    frame.attrs["notes"] = notes
+    return frame
