@@ -126,7 +126,7 @@ class Problem:
         plan, settings = arrange(
             [variable.count for variable in variables],
             self.visits,
-            gap_block(max(bucket(self.n) // 8, 1)),
+            gap_block(bucket(self.n)),
             iterations=iterations,
             donors=donors,
             clusters=bucket(int(self.clusters.codes.max()) + 2) if self.clusters else 0,

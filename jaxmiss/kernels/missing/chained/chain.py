@@ -236,13 +236,13 @@ def chained_equations(
     methods = [methods] * p if isinstance(methods, str) else methods
     visits = [Visit(j, method, range(p)) for j, method in enumerate(methods) if method]
     options = {"iterations": iterations, "donors": donors, "clusters": clusters}
-    plan, settings = arrange(levels or [0] * p, visits, gap_block(n // 8), **options)
+    plan, settings = arrange(levels or [0] * p, visits, gap_block(n), **options)
     return run_chains(key, plan, settings, Table(x.T, jnp.ones(n), cluster), m)
 
 
-def gap_block(gaps: int) -> int:
-    """How many gaps to handle at a time in columns with about this many."""
-    return min(512 if jax.default_backend() == "cpu" else 1 << 16, max(32, 1 << (gaps - 1).bit_length()))
+def gap_block(n: int) -> int:
+    """How many gaps to handle at a time in columns of n rows."""
+    return min(512 if jax.default_backend() == "cpu" else 1 << 16, max(32, 1 << (n // 8 - 1).bit_length()))
 
 
 def run_chains(key: Array, plan: Plan, settings: Settings, table: Table, m: int) -> Chained:
