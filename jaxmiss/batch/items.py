@@ -22,6 +22,7 @@ def over_items(
     raw_key: np.ndarray,
     bytes_per_item: int,
     advance: Callable[[int], None] = lambda _: None,
+    brief: bool = False,
 ) -> Any:
     """Stack ``kernel(key, item(i), shared)`` for i below `count`, telling `advance` how many more are done.
 
@@ -36,7 +37,7 @@ def over_items(
         return raw_key, np.int64(start), jax.tree.map(lambda *parts: np.stack(parts), *own), shared
 
     first = arguments(0)
-    run, workers = program(Blocked(kernel, size, size), *first), worker_count()
+    run, workers = program(Blocked(kernel, size, size), *first, brief=brief), worker_count()
     if bytes_per_item * workers > 1 << 30:
         import psutil
 

@@ -48,7 +48,7 @@ def _delta(text: str) -> float | str:
 
 
 def _write_long(imputations: "Imputations", out: Path) -> list[str]:
-    """Write one imputation at a time. Returns notes on any text that had to be marked."""
+    """Write one imputation at a time. Returns notes on what the format could not keep."""
     from jaxmiss.report import spreadsheet
     from jaxmiss.report.progress import progress_bar
 
@@ -59,11 +59,11 @@ def _write_long(imputations: "Imputations", out: Path) -> list[str]:
             spreadsheet.write_parquet(parts, path)
             return []
         spreadsheet.write_csv(parts, path, "\t" if out.suffix.lower() == ".tsv" else ",")
-    marked = spreadsheet.marked_columns(data)
-    note = (
-        f"In {listing(marked)}, text that a spreadsheet would run got a leading apostrophe. Parquet keeps it as it is."
-    )
-    return [note] * bool(marked)
+    notes = {
+        "In {}, text that a spreadsheet would run got a leading apostrophe.": spreadsheet.marked_columns(data),
+        "A text file does not keep the declared levels of {}, or their order.": list(data.select_dtypes("category")),
+    }
+    return [f"{note.format(listing(names))} Parquet has no such loss." for note, names in notes.items() if names]
 
 
 def impute(

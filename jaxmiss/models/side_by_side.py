@@ -63,16 +63,16 @@ class Comparison:
 
 
 def compare(
-    pooled: PooledFit, data: pd.DataFrame, model: Callable[..., Any], text: str, options: dict[str, Any]
+    pooled: PooledFit, data: pd.DataFrame, model: Callable[..., Any], written: str, options: dict[str, Any]
 ) -> Comparison:
-    formula = parsed(model, (text,), data)
+    formula = parsed(model, (written,), data)
     if formula is None:
         raise InputError("compare takes a jaxmiss model with a formula, as in compare(jm.logistic, 'y ~ x + z').")
     complete, notes = data[formula_columns(formula, data, {})].notna().all(axis=1).to_numpy(), list[str]()
-    runs = {"complete_case": lambda: model(text, data[complete], **options)}
+    runs = {"complete_case": lambda: model(written, data[complete], **options)}
     if model in REGRESSIONS:
         runs["complete_case"] = lambda: model(
-            text, data, **options | {"method": "complete_case", "mechanism": "mar", "auxiliary": None}
+            written, data, **options | {"method": "complete_case", "mechanism": "mar", "auxiliary": None}
         )
     elif formula.labels:
         named = data.rename(columns=str)
@@ -82,7 +82,7 @@ def compare(
         complete = complete & (pd.Series(complete).groupby(groups, observed=True).transform("min").to_numpy() == 1)
         notes.append("Complete cases are the groups without any gap. The likelihood uses every complete row.")
     if model in REGRESSIONS or formula.labels:
-        runs["likelihood"] = lambda: model(text, data, **options)
+        runs["likelihood"] = lambda: model(written, data, **options)
     fits: dict[str, Fit] = {"imputed": pooled}
     for method, run in runs.items():
         try:
@@ -96,4 +96,4 @@ def compare(
         for note in fit.notes
     }
     notes += [note if len(methods) == len(fits) else f"({', '.join(methods)}) {note}" for note, methods in said.items()]
-    return Comparison(text, fits, tuple(notes), pooled._log_odds)
+    return Comparison(written, fits, tuple(notes), pooled._log_odds)

@@ -22,6 +22,7 @@ _IDENTIFIER = re.compile(
     r"(?i:(?:^|[^a-z])(?:id|u?subjid|pid|seqn|mrn)$|^id[^a-z]|^(?:patient|subject|participant|record)(?:.?(?:id|no\.?))?$)"
     r"|[a-z]I[Dd]$|(?:番号|编号|編號)$"
 )
+_REMARK = re.compile(r"(?i)(?:^|[^a-z])(?:comment|note|remark)s?$|備考|备注|備註")
 _TIME = re.compile(r"(?i)^t$|time|hour|day|week|month|year|visit|period|wave|rank|dose|[時时日週周月年]")
 
 
@@ -52,9 +53,12 @@ def column_type(column: pd.Series) -> ColumnType:
         return "date"
     held = kind(column)
     values = column.dropna().to_numpy(float) if held == "number" else None
-    if held == "other" and pd.api.types.infer_dtype(column, skipna=True) not in ("string", "categorical"):
+    inferred = pd.api.types.infer_dtype(column, skipna=True)
+    if held == "other" and inferred not in ("string", "categorical"):
         return "text"
     distinct = column.nunique()
+    if inferred == "string" and (_REMARK.search(str(column.name)) or distinct == column.count() <= 2 < len(column) / 2):
+        return "text"
     if distinct <= 2:
         return "binary" if distinct == 2 else "constant"
     if getattr(column.dtype, "ordered", False):

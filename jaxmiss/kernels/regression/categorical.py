@@ -34,5 +34,9 @@ def derivatives(coefficients: Array, regressors: Array, codes: Array, weight: Ar
     probability = jax.nn.sigmoid(eta) if count == 1 else jnp.exp(log_probabilities(coefficients, regressors))[1:]
     scores = linalg.outer(indicators(codes, count + 1) - probability, regressors)
     spread = weight * probability[:, None] * (jnp.eye(count)[:, :, None] - probability)
-    information = (spread[:, :, None] * regressors) @ regressors.T
+    if count == 1:
+        information = (spread[:, :, None] * regressors) @ regressors.T
+    else:  # each pair of levels once
+        blocks = (linalg.vech(spread)[:, None] * regressors) @ regressors.T
+        information = linalg.unvech(blocks, count)
     return scores, information.transpose(0, 2, 1, 3).reshape(count * r, count * r)

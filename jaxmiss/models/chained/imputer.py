@@ -118,7 +118,7 @@ class Imputer:
         if unusable := [name for name in frame if name in needed and name not in used]:
             raise InputError(
                 f"The options name {listing(unusable)}, which cannot take part: each is the cluster, an identifier, "
-                "a date, free text or empty, or has too many levels."
+                "a date or free text, or has too few values or too many levels."
             )
         if not used:
             raise InputError(" ".join(["The table has no numeric or categorical column to impute from.", *notes]))

@@ -17,12 +17,32 @@ COLUMNS = ["column", "event", "predictors", "imputations", "first_iteration", "l
 # Each event's name, its status, and its note, in which {} stands for the columns.
 EVENTS = {
     Event.ALIASED: ("collinear", Status.OK, "Collinear predictors were left out of the models of {}; see `events`."),
-    Event.THIN: ("ridge", Status.UNRELIABLE, "{} have too few values for their predictors, and got a ridge. Choose fewer `predictors`."),
-    Event.PRIOR: ("prior", Status.OK, "Separation or collinearity left a weak ridge prior to hold coefficients for {}; see `events`."),
-    Event.UNFINISHED: ("not fitted", Status.NOT_CONVERGED, "The models of {} did not converge. Choose fewer `predictors`."),
-    Event.EXACT: ("determined", Status.OK, "Other columns all but determine {}. If one is computed from others, list it in `derived`."),
-    Event.NOT_FINITE: ("not finite", Status.NOT_IDENTIFIED, "Imputed values leave {} without a finite value. Give its sources `bounds`."),
-}  # fmt: skip
+    Event.THIN: (
+        "ridge",
+        Status.UNRELIABLE,
+        "{} have too few values for their predictors, and got a ridge. Choose fewer `predictors`.",
+    ),
+    Event.PRIOR: (
+        "prior",
+        Status.OK,
+        "Separation or collinearity left a weak ridge prior to hold coefficients for {}; see `events`.",
+    ),
+    Event.UNFINISHED: (
+        "not fitted",
+        Status.NOT_CONVERGED,
+        "The models of {} did not converge. Use fewer `predictors`.",
+    ),
+    Event.EXACT: (
+        "determined",
+        Status.OK,
+        "Other columns all but determine {}. If one is computed from others, list it in `derived`.",
+    ),
+    Event.NOT_FINITE: (
+        "not finite",
+        Status.NOT_IDENTIFIED,
+        "Imputed values leave {} without a finite value. Give its sources `bounds`.",
+    ),
+}
 
 
 def event_table(problem: Problem, chains: Chains) -> pd.DataFrame:
@@ -42,7 +62,6 @@ def _model_notes(problem: Problem) -> list[str]:
     imputer, wanted = problem.imputer, list(itertools.compress(problem.variables, problem.wanted))
     incomplete = [v for v in problem.variables if imputer.frame[v.name].hasnans]
     groups = {
-        "Filled with their only value: {}.": [v for v in incomplete if v.method == "constant"],
         "Constant within clusters, and imputed once for each: {}.": [v for v in incomplete if v.between],
         "The models of the categories {} have no cluster effect, so the imputed ones are less alike within clusters.": [
             v for v in wanted if imputer.cluster and v.method in CATEGORICAL and not v.between

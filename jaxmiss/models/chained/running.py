@@ -19,7 +19,8 @@ from jaxmiss.report.progress import is_watched, progress_bar
 from jaxmiss.tables.frames import pad_rows
 
 ROUND, MOST_ROUNDS = 10, 10
-LONG_WORK = 3e8  # cells of the design times visits: a few seconds
+# Cells of the table times visits: in one chain, too few to repay optimising; and in all, enough for a progress bar.
+BRIEF_WORK, LONG_WORK = 4e6, 3e8
 
 
 @dataclass(frozen=True)
@@ -64,15 +65,22 @@ def run(problem: Problem, effort: Effort, start: np.ndarray | None = None, round
     plan, settings, table = problem.arrays(effort.iterations or ROUND, effort.donors)
     cells = pad_rows(columns * table.x.shape[1] + rows, table.x.size)
     size = table.x.shape[1] * (len(settings.owner) + p)
-    is_long = size * len(problem.visits) * plan.iterations * m > LONG_WORK
-    show = is_long and (is_watched() if effort.progress is None else effort.progress)
+    work = size * len(problem.visits) * plan.iterations
+    show = work * m > LONG_WORK and (is_watched() if effort.progress is None else effort.progress)
     traces, events, involved = [], [], np.zeros(settings.visits.predictors.shape, bool)
     for number in range(1 if effort.iterations else rounds):
         label = f"Sweeps {number * plan.iterations + 1}-{(number + 1) * plan.iterations}"
         key = stream("mice", effort.seed, number, problem.n > problem.trained)
         with progress_bar(label, m, 0, show) as advance:
             chain = over_items(
-                _Round(plan), partial(_padded, draws), (settings, table, cells), m, key, 32 * size, advance
+                _Round(plan),
+                partial(_padded, draws),
+                (settings, table, cells),
+                m,
+                key,
+                32 * size,
+                advance,
+                work < BRIEF_WORK,
             )
         draws, involved = chain.values[:, : len(rows)], involved | chain.involved.any((0, 1))
         traces.append(chain.trace)

@@ -112,6 +112,8 @@ def choose(
         many = held in DEFAULTS and column.nunique() > MAX_LEVELS and (name not in named or column.hasnans)
         if many or held in PASSED_THROUGH:
             left.setdefault(f"having over {MAX_LEVELS} levels" if many else PASSED_THROUGH[held], []).append(name)
+        elif held == "constant" and column.hasnans:  # as likely a tick box, whose blanks mean no
+            left.setdefault("having only one value", []).append(name)
         elif held != "empty":
             used[name] = held
     notes = [f"Passed through untouched, as {reason}: {listing(names)}." for reason, names in left.items()]

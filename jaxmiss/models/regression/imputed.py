@@ -19,6 +19,8 @@ from jaxmiss.models.regression import fitting
 from jaxmiss.models.regression.estimation import Arrays, Estimation, Kernel
 from jaxmiss.models.regression.response import encode_response
 
+BRIEF_BYTES = 1 << 22  # below which optimising would take longer than the fits
+
 
 @dataclass(frozen=True)
 class _Completed:
@@ -61,7 +63,9 @@ def fit_imputations(
 
     arrays, keep = estimation.arrays, encoding.keep
     size = 64 * len(arrays.data.y) * len(keep)
-    beta, cov, df, status = over_items(_Completed(estimation.kernel), item, arrays, m, arrays.key, size)
+    beta, cov, df, status = over_items(
+        _Completed(estimation.kernel), item, arrays, m, arrays.key, size, brief=size < BRIEF_BYTES
+    )
     notes = [f"The event is {request.formula.response_text} = {event!r}."] * (not linear) + estimation.notes
     notes += fitting.penalty_notes(request)
     if (worst := Status(status.max())) > Status.BOUNDARY:

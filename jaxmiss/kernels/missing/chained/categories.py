@@ -80,7 +80,7 @@ def draw_multinomial(
             scores, information = categorical.derivatives(theta.reshape(count, k), x, y, w)
             return categorical.log_likelihood(theta.reshape(count, k), x, y) @ w, scores @ w, information
 
-        return sum_over_rows(block, (design, codes, weight), k * (1 + count**2))
+        return sum_over_rows(block, (design, codes, weight), k * (1 + count * (count + 1) // 2) // 2)
 
     # Every contrast between two levels has the same prior, so it does not matter which comes first.
     prior = jnp.kron(2 * (jnp.eye(count) - 1 / (possible.sum() + 1)), jnp.diag(_precisions(k)))

@@ -6,6 +6,7 @@ With a flat prior on beta and log sigma, and R'R = inv(X'X):
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,19 +18,12 @@ from jaxmiss.kernels.numerics import linalg, random
 ALIASED_BELOW = 1e-9  # the share of a predictor's sum of squares that the earlier ones leave
 EXACT_BELOW = 1e-3  # the same share of the response's
 FEWEST_DF = 3
-LAPACK_ABOVE = 256
+PIVOTS = 24
 
 
-def inverse_root(a: Array, use: Array) -> tuple[Array, Array]:
-    """R (d, d) with R'R the inverse of `a` on the rows in `use` that earlier ones do not determine, and those rows."""
+def _by_pivots(a: Array, floor: Array) -> Array:
+    """Cholesky's elimination on (a, I) leaves the factor's inverse on the right. A pivot below `floor` is skipped."""
     d = len(a)
-    a = linalg.restrict(a, use)
-    floor = jnp.where(use, ALIASED_BELOW * (jnp.diagonal(a) + 1e-3), jnp.inf)
-    if d > LAPACK_ABOVE:
-        factor = jnp.linalg.cholesky(a + jnp.diag(jnp.where(use, floor / 100, 0.0)))
-        root = lax.linalg.triangular_solve(factor, jnp.eye(d), left_side=True, lower=True)
-        kept = jnp.diagonal(factor) ** 2 > floor
-        return root * kept[:, None], kept
 
     def eliminate(k: Array, both: Array) -> Array:
         row = lax.dynamic_index_in_dim(both, k, keepdims=False)
@@ -37,7 +31,28 @@ def inverse_root(a: Array, use: Array) -> tuple[Array, Array]:
         position = jnp.arange(d)[:, None]
         return jnp.where(position == k, row, both - jnp.where(position > k, row[:d, None], 0.0) * row)
 
-    root = lax.fori_loop(0, d, eliminate, jnp.hstack([a, jnp.eye(d)]))[:, d:]
+    return lax.fori_loop(0, d, eliminate, jnp.hstack([a, jnp.eye(d)]))[:, d:]
+
+
+def _by_blocks(a: Array, floor: Array) -> Array:
+    """The same for several pivots at a time, so that most of the work is in matrix products."""
+    d, size = len(a), PIVOTS * (1 + len(a) // 512)
+    a, floor = jnp.pad(a, (0, -d % size)), jnp.pad(floor, (0, -d % size))
+
+    def eliminate(index: Array, both: Array) -> Array:
+        take = partial(lax.dynamic_slice_in_dim, start_index=index * size, slice_size=size)
+        rows = _by_pivots(take(take(both), axis=1), take(floor)) @ take(both)
+        later = jnp.where(jnp.arange(len(a)) >= (index + 1) * size, rows[:, : len(a)], 0.0)
+        return lax.dynamic_update_slice_in_dim(both - later.T @ rows, rows, index * size, 0)
+
+    return lax.fori_loop(0, len(a) // size, eliminate, jnp.hstack([a, jnp.eye(len(a))]))[:d, len(a) : len(a) + d]
+
+
+def inverse_root(a: Array, use: Array) -> tuple[Array, Array]:
+    """R (d, d) with R'R the inverse of `a` on the rows in `use` that earlier ones do not determine, and those rows."""
+    a = linalg.restrict(a, use)
+    floor = jnp.where(use, ALIASED_BELOW * (jnp.diagonal(a) + 1e-3), jnp.inf)
+    root = (_by_pivots if len(a) <= 2 * PIVOTS else _by_blocks)(a, floor)
     return root, jnp.diagonal(root) > 0
 
 
