@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError
 from jaxmiss.models.analyses import REGRESSIONS, formula_columns, parsed
+from jaxmiss.models.chained.clusters import Clusters
 from jaxmiss.models.fit import Fit
 from jaxmiss.models.pooled import PooledFit
 from jaxmiss.models.regression.result import odds_ratios
@@ -75,11 +77,9 @@ def compare(
             written, data, **options | {"method": "complete_case", "mechanism": "mar", "auxiliary": None}
         )
     elif formula.labels:
-        named = data.rename(columns=str)
-        groups = [
-            named[name].array for name in (formula.repeated.subject if formula.repeated else formula.random[0].factors)
-        ]
-        complete = complete & (pd.Series(complete).groupby(groups, observed=True).transform("min").to_numpy() == 1)
+        subject = formula.repeated.subject if formula.repeated else formula.random[0].factors
+        codes = Clusters.of(data.rename(columns=str)[list(subject)]).codes
+        complete = np.bincount(codes, ~complete)[codes] == 0
         notes.append("Complete cases are the groups without any gap. The likelihood uses every complete row.")
     if model in REGRESSIONS or formula.labels:
         runs["likelihood"] = lambda: model(written, data, **options)

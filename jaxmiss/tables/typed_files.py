@@ -78,7 +78,9 @@ def sheet_text(path: Path, sheet: str | None) -> tuple[str, set[str], list[str]]
         names = [s.name for s in book.sheets_metadata if s.visible == calamine.SheetVisibleEnum.Visible]
         if sheet is not None:
             check_choice("sheet", sheet, book.sheet_names)
-        sheets = (book.get_sheet_by_name(name) for name in (names if sheet is None else [sheet]))
+        sheets = (
+            book.get_sheet_by_name(name, load_merged_cells=False) for name in (names if sheet is None else [sheet])
+        )
         chosen = next((candidate for candidate in sheets if candidate.height), None)
     except (calamine.CalamineError, zipfile.BadZipFile) as error:
         raise InputError(f"It is not a spreadsheet that can be opened ({error}).") from None
