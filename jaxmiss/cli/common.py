@@ -44,6 +44,7 @@ Catalog = Annotated[Path | None, typer.Option(help="A SAS file of value labels."
 Out = Annotated[Path | None, typer.Option(help="Write here instead of printing. Its ending sets the format.")]
 Formats = Annotated[Format | None, typer.Option("--format", help="Default: text. CSV holds the main table alone.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an output file that exists. Never the input.")]
+Device = Annotated[str, typer.Option(help="cpu, gpu, or auto for the best at hand.")]
 Seed = Annotated[int, typer.Option(help="Of the random draws.")]
 
 

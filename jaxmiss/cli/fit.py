@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import jaxmiss
+from jaxmiss.batch.devices import use_device
 from jaxmiss.cli import common
 from jaxmiss.cli.impute import Exclude, included
 from jaxmiss.errors import InputError, check_choice
@@ -15,7 +16,7 @@ from jaxmiss.errors import InputError, check_choice
 if TYPE_CHECKING:
     import pandas as pd
 
-MODELS = [name for name in ("linear", "logistic", "lmm", "glmm", "bayes") if name in jaxmiss.__all__]
+MODELS = [name for name in ("linear", "logistic", "lmm", "glmm", "bayes") if name in dir(jaxmiss)]
 NO_VALID_FIT = 3  # the exit status
 
 
@@ -59,6 +60,7 @@ def fit(
     out: common.Out = None,
     form: common.Formats = None,
     force: common.Force = False,
+    device: common.Device = "auto",
     missing: common.Missing = None,
     text: common.Text = None,
     categories: common.Category = None,
@@ -90,8 +92,10 @@ def fit(
 
         function, chosen = getattr(jaxmiss, model), common.pairs("--set", settings)
         options = _options(function, chosen | ({} if event is None else {"event": event}), seed)
+        use_device(device)
         common.check_output(out, given)
-        form, frame, imputations = common.chosen_format(form, out), common.read(given), None
+        form, frame = common.chosen_format(form, out), common.read(given)
+        imputations: jaxmiss.Imputations | None = None
         if event is not None:
             options["event"] = _event(frame, formula, event)
         if ".imp" in frame:
@@ -99,7 +103,8 @@ def fit(
                 raise InputError(f"{file} already holds imputations, so -m and --exclude do not apply.")
             imputations = jaxmiss.from_long(frame)
         elif m is not None or compare:
-            suited = suited_options(function, formula, frame) | {"columns": included(frame, exclude)}
+            suited = suited_options(function, formula, frame)
+            suited["columns"] = included(frame, exclude)
             imputations = jaxmiss.mice(frame, 20 if m is None else m, seed=seed, progress=True, **suited)
         elif exclude:
             raise InputError("--exclude applies to imputation. Add -m or --compare.")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from jaxmiss.batch.devices import use_device
 from jaxmiss.cli import common
 from jaxmiss.cli.common import pairs, several
 from jaxmiss.errors import InputError, listing
@@ -86,6 +87,7 @@ def impute(
     report: Annotated[Path | None, typer.Option(help="Write the diagnostics here; as .html they have plots.")] = None,
     form: common.Formats = None,
     force: common.Force = False,
+    device: common.Device = "auto",
     missing: common.Missing = None,
     text: common.Text = None,
     categories: common.Category = None,
@@ -115,6 +117,7 @@ def impute(
         from jaxmiss.models.chained.mice import mice
         from jaxmiss.models.imputations import refuse_long
 
+        use_device(device)
         common.check_output(out, given)
         common.check_output(report, given)
         if out.suffix.lower() not in ENDINGS or (report and report.resolve() == out.resolve()):

@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from jaxmiss.cli.common import plain_errors
+from jaxmiss.batch.devices import use_device
+from jaxmiss.cli.common import Device, plain_errors
 from jaxmiss.cli.describe import describe
 from jaxmiss.cli.fit import fit
 from jaxmiss.cli.impute import impute
@@ -53,7 +54,7 @@ def run(
     out: Annotated[Path | None, typer.Option(help="Result folder. Default: results/ plus the config's name.")] = None,
     replicates: Annotated[int | None, typer.Option(help="Replicates per scenario, in place of the config's.")] = None,
     report: Annotated[bool, typer.Option(help="Write report.html.")] = True,
-    device: Annotated[str, typer.Option(help="cpu, gpu, or auto for the best at hand.")] = "auto",
+    device: Device = "auto",
     scheduler: Annotated[str | None, typer.Option(help="A Dask scheduler's address, to run on its cluster.")] = None,
 ) -> None:
     """Run a Monte Carlo study. Repeat the command to resume it, or with more replicates to extend it.
@@ -62,7 +63,6 @@ def run(
     """
     folder = out or Path("results") / config.stem
     with plain_errors("Interrupted. Finished chunks are saved; the same command resumes."):
-        from jaxmiss.batch.devices import use_device
         from jaxmiss.study.run import run_study
 
         if scheduler is not None and device != "auto":

@@ -1,5 +1,6 @@
 """Running an analysis on every imputation: as one batch where it can be, and otherwise frame by frame."""
 
+import inspect
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
@@ -66,6 +67,20 @@ def _statuses(labels: Iterable[str]) -> list[str]:
     ]
 
 
+def _as_batch(
+    model: Callable[..., Any], text: str, frame: Callable[[int], pd.DataFrame], m: int, options: dict[str, Any]
+) -> tuple[PooledFit, list[str]] | None:
+    call = inspect.signature(model).bind(text, None, **options)
+    call.apply_defaults()
+    if model in REGRESSIONS:
+        return fit_imputations(model is linear, text, frame, m, options)
+    if model.__name__ != "lmm":
+        return None
+    from jaxmiss.models.mixed.fitting import lmm_each  # slow to import
+
+    return pool_fits(lmm_each(text, map(frame, range(m)), **call.kwargs))
+
+
 def fit(source: Source, model: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> PooledFit:
     formula = parsed(model, arguments, source.incomplete)
     names = None if formula is None else formula_columns(formula, source.incomplete, options)
@@ -75,11 +90,7 @@ def fit(source: Source, model: Callable[..., Any], arguments: tuple[Any, ...], o
 
     with warnings.catch_warnings(), frozen_bases() if formula else nullcontext():
         warnings.simplefilter("ignore", FitWarning)  # one warning below stands for all
-        result = (
-            fit_imputations(model is linear, arguments[0], frame, source.m, options)
-            if formula and model in REGRESSIONS
-            else None
-        )
+        result = _as_batch(model, arguments[0], frame, source.m, options) if formula else None
         pooled, statuses = result or pool_fits(_fitted(model(*arguments, frame(i), **options)) for i in range(source.m))
     own = [*_statuses(statuses), *pooled.notes]
     if Status[pooled.status.upper()] > Status.BOUNDARY:

@@ -50,8 +50,8 @@ class Description:
         n, gaps, complete = len(self.rows), self.rows.sum(), (self.rows == 0).sum()
         heading = [
             f"{n:,} rows and {len(self.columns):,} columns",
-            f"{gaps:,} gaps ({gaps / self._gaps.size:.1%} of the cells), {complete:,} complete rows ({complete / n:.1%}), "
-            f"{len(self.patterns):,} patterns",
+            f"{gaps:,} gaps ({gaps / self._gaps.size:.1%} of the cells), "
+            f"{complete:,} complete rows ({complete / n:.1%}), {len(self.patterns):,} patterns",
         ]
         tables, facts = {"Columns": self.columns}, dict[str, Any](rows=n, gaps=gaps, complete_rows=complete)
         if gaps:

@@ -140,7 +140,7 @@ def pool_fits(fits: Iterable[Any]) -> tuple[PooledFit, list[str]]:
         fields |= {"_fits": tuple(whole), "_formula": stacked(formulas)}
     elif formulas:
         notes[""] = (
-            "Centres, knots or aliased columns differ between imputations. imps.fit(model, formula) fixes the first two."
+            "Centres, knots or aliased columns differ between imputations. fit(model, formula) fixes the first two."
         )
     pooled = PooledFit.of(
         terms,

@@ -25,13 +25,14 @@ ERROR_NOISE = 0.05  # and in a standard error, relative to itself
 class _Terms(Hypotheses):
     """Hypotheses about coefficients of which only the names are known."""
 
-    def type_three(self, *_: Any) -> Any:
+    def type_three(self) -> Any:
         raise InputError("Tests by term and least-squares means need a jaxmiss formula. Use contrast or f_test.")
 
-    means = type_three
+    def means(self, *_: Any, **__: Any) -> Any:
+        return self.type_three()
 
     def estimable(self, matrix: np.ndarray) -> np.ndarray:
-        return ~matrix[:, ~self.keep].any(1)
+        return np.count_nonzero(matrix[:, ~self.keep], axis=1) == 0
 
 
 def _between(estimates: np.ndarray) -> np.ndarray:
@@ -57,8 +58,10 @@ class PooledFit(FormulaFit):
     @classmethod
     def of(cls, terms: Sequence[Any], each: np.ndarray, within: np.ndarray, df: Any, **fields: Any) -> "PooledFit":
         m, result = len(each), _rules(each, within if within.ndim == 1 else np.diagonal(within), df)
+        fields.setdefault("title", f"Pooled over {m} imputations by Rubin's rules")
+        fields.setdefault("status", "ok")
         return cls(
-            **{"title": f"Pooled over {m} imputations by Rubin's rules", "status": "ok"} | fields,
+            **fields,
             terms=tuple(map(str, terms)),
             _estimates=result.estimate,
             _covariance=result.total if within.ndim == 1 else within + (1 + 1 / m) * _between(each),
@@ -118,7 +121,7 @@ class PooledFit(FormulaFit):
     def _functions(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Their estimates in each imputation, their mean covariance, and their complete-data degrees of freedom."""
         if self._fits:
-            each, within, df = zip(*(part._combine(matrix) for part in self._fits), strict=True)
+            each, within, df = zip(*(fit._combine(matrix) for fit in self._fits), strict=True)
             return np.array(each), np.mean(within, 0), np.mean(df, 0)
         keep = self._hypotheses.keep
         df = np.where(matrix != 0, self._df_complete[keep], np.inf).min(1)
@@ -133,7 +136,7 @@ class PooledFit(FormulaFit):
         """D1 (Li, Raghunathan and Rubin, 1991), which takes the between covariance as proportional to the within."""
         (each, within, df), k = self._functions(matrix), len(matrix)
         if self._fits:
-            df = np.mean([part._joint(matrix)[1] for part in self._fits])
+            df = np.mean([fit._joint(matrix)[1] for fit in self._fits], keepdims=True)
         spread = np.sum([wald(deviation, within) for deviation in each - each.mean(0)]) / (self.m - 1)
         increase = (1 + 1 / self.m) * spread / k
         return wald(each.mean(0), within) / (k * (1 + increase)), pooling.joint_df(

@@ -40,8 +40,8 @@ class RegressionData(schema.Data):
     family: Literal["linear", "logistic"] = "linear"
     sd: schema.Positive = 1.0
     correlation: float | list[list[float]] = 0.0
-    levels: dict[str, Annotated[int, Field(ge=2, le=20)]] = {}
-    ordered: list[str] = []
+    levels: dict[str, Annotated[int, Field(ge=2, le=20)]] = Field(default_factory=dict)
+    ordered: list[str] = Field(default_factory=list)
     cluster_size: Annotated[int, Field(ge=2)] | None = None
     icc: Annotated[float, Field(ge=0, lt=1)] = 0.0
 

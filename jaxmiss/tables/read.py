@@ -72,9 +72,7 @@ def _spelling_notes(frame: pd.DataFrame, types: dict[Any, str]) -> list[str]:
     ):
         levels = pd.Series(frame[name].dropna().unique()).astype(str)
         if len(alike := levels[levels.str.casefold().duplicated(keep=False)]):
-            notes.append(
-                f"Column {name!r} has levels that differ only in letter case: {listing(sorted(alike, key=str.casefold))}."
-            )
+            notes.append(f"Column {name!r} has levels that differ only in letter case: {listing(alike)}.")
     return notes
 
 

@@ -135,7 +135,7 @@ def labelled(path: Path, encoding: str | None, catalog: Path | None, missing: li
         elif named:
             pairs = listing((f"{value} = {label}" for value, label in named.items()), 5)
             notes.append(
-                f"Column {name!r} keeps its codes, as only some have labels: {pairs}. List any that mean a gap in `missing`."
+                f"Column {name!r} keeps its codes, as only some have labels: {pairs}. List any gaps in `missing`."
             )
         if column.dtype.kind == "f" and ((column % 1 == 0) & (column.abs() < 1e15)).all():
             column = column.astype(int)

@@ -130,7 +130,7 @@ class Imputer:
         chosen = [self._variable(name, held) for name, held in used.items()]
         if (size := 1 + sum(max(1, variable.count - 1) for variable in chosen)) > MAX_DESIGN:
             raise InputError(
-                f"The columns and their levels make {size:,} predictors; the limit is {MAX_DESIGN:,}. Choose fewer `columns`."
+                f"The columns and levels make {size:,} predictors; the limit is {MAX_DESIGN:,}. Use fewer `columns`."
             )
         if self.cluster:
             clusters = Clusters.of(frame[self.cluster])
@@ -193,7 +193,7 @@ class Imputer:
         if name in self.delta:
             if variable.compatible or variable.scale.kind != "plain":
                 raise InputError(
-                    f"With `analysis`, a delta can shift the untransformed response or an auxiliary column, not {name!r}."
+                    f"With `analysis`, a delta can shift the plain response or an auxiliary column, not {name!r}."
                 )
             if variable.levels is not None and (
                 variable.method == "pmm" or (variable.method == "multinomial" and variable.count > 2)

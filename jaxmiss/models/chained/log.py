@@ -80,7 +80,7 @@ def _model_notes(problem: Problem) -> list[str]:
     for group in problem.twins:
         names = listing(problem.variables[j].name for j in group)
         notes.append(
-            f"Columns {names} are nearly collinear. Where all are missing, the first is drawn without the others."
+            f"Columns {names} are nearly collinear. Where all are missing, the first is drawn without the rest."
         )
     return notes
 
@@ -97,12 +97,10 @@ def judge(problem: Problem, chains: Chains, events: pd.DataFrame) -> tuple[Statu
     seen, names = (~problem.gap[drawn]).astype(np.float32), problem.names(drawn)
     if apart := [(names[i], names[j]) for i, j in np.argwhere(np.triu(seen @ seen.T == 0))]:
         status = max(status, Status.UNRELIABLE)
-        notes.append(
-            f"Never observed together, so the imputations' relation between them is arbitrary: {listing(apart)}."
-        )
+        notes.append(f"Never observed together, so their imputed relation is arbitrary: {listing(apart)}.")
     if moving := problem.names(drifting(chains.trace) & problem.wanted):
         status = max(status, Status.NOT_CONVERGED)
         notes.append(
-            f"After {chains.trace.shape[1]} sweeps the imputations of {listing(moving)} still drift. Raise `iterations`."
+            f"After {chains.trace.shape[1]} sweeps the values of {listing(moving)} still drift. Raise `iterations`."
         )
     return status, notes

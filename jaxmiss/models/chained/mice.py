@@ -48,7 +48,8 @@ def mice(
 
     `cluster` names the column that groups the rows, and makes ``"two_level"`` the default for numbers. `analysis` is
     the formula of a linear or logistic regression, with which the imputations are then compatible: give it if
-    the regression has interactions or curves. `progress` shows a bar on long work; by default, in a terminal or notebook.
+    the regression has interactions or curves. `progress` shows a bar on long work; by default, in a terminal or
+    notebook.
     """
     effort = running.Effort(
         check_integer("m", m, 2, MAX_IMPUTATIONS),

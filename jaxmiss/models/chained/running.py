@@ -20,7 +20,7 @@ from jaxmiss.tables.frames import pad_rows
 
 ROUND, MOST_ROUNDS = 10, 10
 # Cells of the table times visits: in one chain, too few to repay optimising; and in all, enough for a progress bar.
-BRIEF_WORK, LONG_WORK = 4e6, 3e8
+HASTY_WORK, LONG_WORK = 4e6, 3e8
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def run(problem: Problem, effort: Effort, start: np.ndarray | None = None, round
                 key,
                 32 * size,
                 advance,
-                work < BRIEF_WORK,
+                work < HASTY_WORK,
             )
         draws, involved = chain.values[:, : len(rows)], involved | chain.involved.any((0, 1))
         traces.append(chain.trace)

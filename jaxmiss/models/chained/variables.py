@@ -102,7 +102,7 @@ def choose(
     frame: pd.DataFrame, types: dict[Hashable, ColumnType], named: set[Hashable]
 ) -> tuple[dict[Hashable, ColumnType], list[str]]:
     """The columns that take part, with notes on the others. One that an option has `named` takes part if it can."""
-    used, left = {}, dict[str, list[Hashable]]()
+    used, left = dict[Hashable, ColumnType](), dict[str, list[Hashable]]()
     for name, held in types.items():
         column = frame[name]
         if held == "identifier" and name in named and frames.kind(column) == "number":

@@ -218,7 +218,7 @@ class Encoding:
         return data._replace(weight=data.weight * (np.arange(frames.bucket(n)) < n))
 
     def hypotheses(self, columns: Columns, n: int) -> Hypotheses:
-        """For contrasts and means over `n` rows. Gaps take the observed mean, or the levels in their observed shares."""
+        """For contrasts and means over `n` rows. Gaps take the observed mean, or the levels in their shares."""
         filled = {}
         for name, values in columns.items():
             gaps = np.isnan(values)

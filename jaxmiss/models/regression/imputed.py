@@ -1,6 +1,5 @@
 """A linear or logistic regression on every completed frame, encoded once and fitted as one batch."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,7 @@ from jaxmiss.models.regression import fitting
 from jaxmiss.models.regression.estimation import Arrays, Estimation, Kernel
 from jaxmiss.models.regression.response import encode_response
 
-BRIEF_BYTES = 1 << 22  # below which optimising would take longer than the fits
+HASTY_BYTES = 1 << 22  # below which optimising would take longer than the fits
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,6 @@ def fit_imputations(
     Levels, centres and knots are frozen on the first frame.
     """
     model: Callable[..., Any] = fitting.linear if linear else fitting.logistic
-    inspect.signature(model).bind(text, None, **options)
     settings = {name: value for name, value in options.items() if name != "bootstrap"}
     request, event = fitting.make_request(text, frame(0), linear=linear, **settings)
     estimation = Estimation(request)
@@ -49,7 +47,7 @@ def fit_imputations(
 
     hypotheses: dict[int, Hypotheses] = {}
 
-    def item(index: int) -> tuple[np.ndarray, np.ndarray]:
+    def item(index: int) -> tuple[Any, Any]:
         own = frame(index).rename(columns=str)
         own = own if used.all() else own.loc[used]
         try:
@@ -64,7 +62,7 @@ def fit_imputations(
     arrays, keep = estimation.arrays, encoding.keep
     size = 64 * len(arrays.data.y) * len(keep)
     beta, cov, df, status = over_items(
-        _Completed(estimation.kernel), item, arrays, m, arrays.key, size, brief=size < BRIEF_BYTES
+        _Completed(estimation.kernel), item, arrays, m, arrays.key, size, hasty=size < HASTY_BYTES
     )
     notes = [f"The event is {request.formula.response_text} = {event!r}."] * (not linear) + estimation.notes
     notes += fitting.penalty_notes(request)
@@ -75,7 +73,7 @@ def fit_imputations(
         np.where(keep, beta, np.nan),
         np.where(np.outer(keep, keep) & (worst <= Status.UNRELIABLE), cov.mean(0), np.nan),
         df.mean(),
-        title=f"{'Linear' if linear else 'Logistic'} regression of {request.formula.response_text}, pooled over {m} imputations",
+        title=f"{model.__name__.title()} regression of {request.formula.response_text}, pooled over {m} imputations",
         status=worst.label,
         notes=tuple(notes),
         nobs=estimation.scored,

@@ -53,7 +53,7 @@ def _posterior(
         # After a step, the squared error in standard errors is below the sum of drift^4 / 16.
         close = ((drift(new_step) ** 4).sum() < 5) | (rotated @ rotated < 0.01)
         accepted = value >= best - 1e-9
-        moved, stayed = (trial, value, new_step, new_root, close), (theta, best, step / 4, root, False)
+        moved, stayed = (trial, value, new_step, new_root, close), (theta, best, step / 4, root, jnp.array(False))
         return (*(jnp.where(accepted, a, b) for a, b in zip(moved, stayed, strict=True)), count + 1)
 
     first = start, jnp.array(-jnp.inf), jnp.zeros_like(start), jnp.zeros_like(prior), jnp.array(False), jnp.array(0)

@@ -235,7 +235,7 @@ def chained_equations(
     n, p = x.shape
     methods = [methods] * p if isinstance(methods, str) else methods
     visits = [Visit(j, method, range(p)) for j, method in enumerate(methods) if method]
-    options = {"iterations": iterations, "donors": donors, "clusters": clusters}
+    options: dict[str, Any] = {"iterations": iterations, "donors": donors, "clusters": clusters}
     plan, settings = arrange(levels or [0] * p, visits, gap_block(n), **options)
     return run_chains(key, plan, settings, Table(x.T, jnp.ones(n), cluster), m)
 

@@ -39,7 +39,7 @@ def match(view: View, donor: Array, scores: Array, uniform: Array, seed: Array) 
     def rank(position: Array) -> Array:
         return at(ranked, jnp.clip(position, 0, n - 1))
 
-    def has_class_above(size: Array) -> Array:
+    def has_class_above(size: Array | int) -> Array:
         return ((ranked == rank(jnp.arange(n) + size)) & (jnp.arange(n) + size < available)).any()
 
     # No class is larger than 2^doublings.
