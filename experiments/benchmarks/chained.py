@@ -1,5 +1,6 @@
 """Chained equations: B2, S2, and a large table of mixed columns."""
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -26,7 +27,7 @@ def b2(folder, peers):
     def study(seed):
         return jm.run_study(B2 | {"seed": seed}, folder / str(seed), replicates=count, progress=False, report=False)
 
-    count = 1024
+    count = 768
     first, _ = timed(study, 0)
     seconds, result = timed(study, 1)
     row = {"row": "B2 chained PMM, per replicate", "ours": seconds / count, "compile": first - seconds, "target": 20}
@@ -68,12 +69,14 @@ def mixed_table(n):
 
 
 def large(folder, peers):
-    rows = []
+    rows, compiling = [], []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, seconds, **_: compiling.append(seconds * event.endswith("backend_compile_duration"))
+    )
     for n in (10_000, 100_000):
-        frame = mixed_table(n)
-        first, _ = timed(jm.mice, frame, 2, 10, progress=False)
-        seconds, _ = timed(jm.mice, frame, 2, 10, seed=1, progress=False)
-        row = {"row": f"Two chains on {n:,} x 50 mixed", "ours": seconds, "compile": first - seconds}
+        compiling.clear()
+        seconds, _ = timed(jm.mice, mixed_table(n), 2, 10, progress=False)
+        row = {"row": f"Two chains on {n:,} x 50 mixed", "ours": seconds - sum(compiling), "compile": sum(compiling)}
         rows.append(row | {"memory": peak_gigabytes()})
     return rows
 

@@ -39,7 +39,7 @@ Separator = Annotated[str | None, typer.Option(help="Between fields, if it is no
 Decimal = Annotated[str | None, typer.Option(help="The decimal mark, if it is ambiguous.")]
 Encoding = Annotated[str | None, typer.Option(help="Such as cp1252 or cp932. Default: UTF-8.")]
 Skip = Annotated[int | None, typer.Option(help="Lines above the header, if they are not recognised.")]
-Sheet = Annotated[str | None, typer.Option(help="A workbook's sheet. Default: the first.")]
+Sheet = Annotated[str | None, typer.Option(help="A workbook's sheet. Default: the largest.")]
 Catalog = Annotated[Path | None, typer.Option(help="A SAS file of value labels.")]
 Out = Annotated[Path | None, typer.Option(help="Write here instead of printing. Its ending sets the format.")]
 Formats = Annotated[Format | None, typer.Option("--format", help="Default: text. CSV holds the main table alone.")]

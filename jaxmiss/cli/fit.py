@@ -88,7 +88,6 @@ def fit(
     with common.plain_errors():
         check_choice("model", model, MODELS)
         from jaxmiss.cli.documents import of_fit
-        from jaxmiss.models.chained.suited import suited_options
 
         function, chosen = getattr(jaxmiss, model), common.pairs("--set", settings)
         options = _options(function, chosen | ({} if event is None else {"event": event}), seed)
@@ -103,9 +102,10 @@ def fit(
                 raise InputError(f"{file} already holds imputations, so -m and --exclude do not apply.")
             imputations = jaxmiss.from_long(frame)
         elif m is not None or compare:
-            suited = suited_options(function, formula, frame)
-            suited["columns"] = included(frame, exclude)
-            imputations = jaxmiss.mice(frame, 20 if m is None else m, seed=seed, progress=True, **suited)
+            from jaxmiss.models.chained.suited import mice_for
+
+            count, columns = 20 if m is None else m, included(frame, exclude)
+            imputations = mice_for(function, formula, frame, count, seed=seed, columns=columns, progress=True)
         elif exclude:
             raise InputError("--exclude applies to imputation. Add -m or --compare.")
         with common.working("Fitting"):

@@ -21,7 +21,7 @@ from jaxmiss.tables.frames import Columns, as_frame, select
 
 MOST_PATTERNS, MOST_PREDICTORS, MOST_VALUES = 10, 3, 4  # in the summary
 MOST_TESTED = 500  # columns, since every pair is tested
-MOST_IN_LITTLE = 100
+MOST_IN_LITTLE, LITTLE_WORK = 100, 40_000_000  # columns, and rows times their square
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -139,6 +139,9 @@ def _little(frame: pd.DataFrame, types: dict[Hashable, str]) -> tuple[TestResult
         table[name] = frames.numbers(frame, [name])[:, 0] if codes is None else np.where(codes < 0, np.nan, codes)
     unordered = [name for name in types if name not in used]
     notes = [f"Little's test leaves out the unordered categories {listing(unordered)}."] * bool(unordered)
+    if len(table) > (most := LITTLE_WORK // len(used) ** 2):
+        table = table.sample(most, random_state=0)
+        notes.append(f"Little's test used a random {most:,} rows. jm.little_test takes them all.")
     try:
         with warnings.catch_warnings(action="ignore", category=FitWarning):  # its status is shown
             result = little_test(table)

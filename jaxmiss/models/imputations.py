@@ -1,8 +1,8 @@
 """What every kind of multiple imputation returns: a sequence of completed frames to analyse and pool."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, overload
+from dataclasses import dataclass, replace
+from typing import Any, Self, overload
 
 import numpy as np
 import pandas as pd
@@ -39,6 +39,7 @@ class Imputations(Sequence[pd.DataFrame]):
     status: str
     notes: tuple[str, ...]
     _frame: pd.DataFrame  # as it was given
+    _unfilled: tuple[Hashable, ...] = ()
 
     def _filled(self, index: int, names: list[Hashable]) -> dict[Hashable, Any]:
         """Those of the columns `names` that imputation `index` changes."""
@@ -56,7 +57,7 @@ class Imputations(Sequence[pd.DataFrame]):
     def _completed(self, index: int, names: list[Hashable] | None = None) -> pd.DataFrame:
         names = list(self._incomplete) if names is None else names
         result = self._incomplete[names].copy()
-        for name, values in self._filled(index, names).items():
+        for name, values in self._filled(index, [name for name in names if name not in self._unfilled]).items():
             result[name] = pd.Series(values, result.index, object if values.dtype.name == "object" else None)
         result.attrs = self._frame.attrs | {"notes": list(self.notes)}
         return result
@@ -69,6 +70,12 @@ class Imputations(Sequence[pd.DataFrame]):
         chosen = range(len(self))[index]
         return self._completed(chosen) if isinstance(chosen, int) else [self._completed(i) for i in chosen]
 
+    def with_gaps(self, columns: Columns) -> Self:
+        """These imputations with the gaps of `columns` put back, as for a response that the analysis can do without."""
+        names = select(self._incomplete.columns, columns)
+        note = f"The gaps in {listing(names)} were put back after imputation."
+        return replace(self, _unfilled=(*self._unfilled, *names), notes=(*self.notes, note))
+
     def fit(self, analysis: Callable[..., Any], *arguments: Any, **options: Any) -> PooledFit:
         """Run ``analysis(*arguments, frame, **options)`` on each completed frame, and pool by Rubin's rules.
 
@@ -79,7 +86,10 @@ class Imputations(Sequence[pd.DataFrame]):
             raise InputError(
                 "The analysis comes first, and must be a model such as jm.linear or a function of a frame."
             )
-        source = analyses.Source(len(self), self._incomplete, self._completed, self._scope, self.status, self.notes)
+        scope = self._scope
+        for name in self._unfilled:
+            scope.predictors.pop(str(name), None)
+        source = analyses.Source(len(self), self._incomplete, self._completed, scope, self.status, self.notes)
         return analyses.fit(source, analysis, arguments, options)
 
     def compare(self, model: Callable[..., Any], formula: str, **options: Any) -> Comparison:
@@ -92,7 +102,7 @@ class Imputations(Sequence[pd.DataFrame]):
         filled = self._filled(0, list(self._incomplete))
         dtypes = {name: pd.Series(values[:0]).dtype for name, values in filled.items() if values.dtype.kind == "f"}
         for number in range(len(self) + 1):
-            part = self._completed(number - 1) if number else self._incomplete.astype(dtypes)
+            part = (self._completed(number - 1) if number else self._incomplete).astype(dtypes)
             part = part.reset_index(drop=True)
             part.insert(0, ".id", np.arange(1, len(part) + 1))
             part.insert(0, ".imp", number)

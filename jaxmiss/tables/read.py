@@ -25,9 +25,9 @@ def _refuse_other_options(given: dict[str, Any], *usable: str) -> None:
 def _read(path: Path, given: dict[str, Any], missing: list[str], text: Iterable[str]) -> pd.DataFrame:
     suffix = path.suffix.lower()
     if suffix in SPREADSHEETS:
-        _refuse_other_options(given, "sheet", "skip")
+        _refuse_other_options(given, "sheet", "skip", "decimal")
         content, dates, notes = typed_files.sheet_text(path, given["sheet"])
-        frame = delimited.parse(content, "\t", given["skip"], ".", missing, text)
+        frame = delimited.parse(content, "\t", given["skip"], given["decimal"], missing, text)
         for name, column in frame.select_dtypes("string").items():
             if name not in text and column.notna().any() and column.dropna().isin(dates).all():
                 frame[name] = pd.to_datetime(column, format="ISO8601")
@@ -71,8 +71,8 @@ def _spelling_notes(frame: pd.DataFrame, types: dict[Any, str]) -> list[str]:
         name for name, held in types.items() if held in ("binary", "category") and frame[name].dtype.kind == "O"
     ):
         levels = pd.Series(frame[name].dropna().unique()).astype(str)
-        if len(alike := levels[levels.str.casefold().duplicated(keep=False)]):
-            notes.append(f"Column {name!r} has levels that differ only in letter case: {listing(alike)}.")
+        if len(alike := levels[levels.str.normalize("NFKC").str.casefold().str.rstrip(".").duplicated(keep=False)]):
+            notes.append(f"Column {name!r} has levels that differ only in spelling: {listing(alike)}.")
     return notes
 
 
@@ -97,7 +97,7 @@ def read_table(
     ``NaN``, ``N/A`` and a lone dot are missing, and `missing` adds other marks, such as -99.
 
     Columns of numbers become numeric unless listed in `text` or `categories`. `ordered` gives columns' levels from
-    low to high. `sheet` names a workbook's sheet, and `catalog` is a SAS file of value labels.
+    low to high. `sheet` names a workbook's sheet (default: the largest), and `catalog` is a SAS file of labels.
     ``frame.attrs["notes"]`` says what was skipped and which type each column has.
     """
     path = Path(path)

@@ -62,11 +62,12 @@ def parquet(path: Path) -> pd.DataFrame:
 
 
 def _cell_text(cell: Any) -> str:
+    cell = getattr(cell, "value", cell)  # of an error, such as #DIV/0!
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e15 else str(cell)
 
 
 def sheet_text(path: Path, sheet: str | None) -> tuple[str, set[str], list[str]]:
-    """A sheet as tab-separated text, so that titles and totals are found as in any table; its dates; and notes."""
+    """The largest sheet as text, so that titles and totals are found as in any table; its dates; and notes."""
     calamine = _library("python_calamine")
     try:
         if zipfile.is_zipfile(path):
@@ -81,13 +82,13 @@ def sheet_text(path: Path, sheet: str | None) -> tuple[str, set[str], list[str]]
         sheets = (
             book.get_sheet_by_name(name, load_merged_cells=False) for name in (names if sheet is None else [sheet])
         )
-        chosen = next((candidate for candidate in sheets if candidate.height), None)
+        chosen = max(sheets, key=lambda candidate: candidate.height * candidate.width, default=None)
     except (calamine.CalamineError, zipfile.BadZipFile) as error:
         raise InputError(f"It is not a spreadsheet that can be opened ({error}).") from None
-    if chosen is None:
+    if chosen is None or not chosen.height:
         raise InputError("The sheet is empty.")
     _check_size(chosen.total_height + 1, chosen.total_width + 1)
-    rows, buffer = chosen.to_python(skip_empty_area=False), io.StringIO()
+    rows, buffer = chosen.to_python(skip_empty_area=False, preserve_errors=True), io.StringIO()
     csv.writer(buffer, delimiter="\t").writerows(map(_cell_text, row[chosen.start[1] :]) for row in rows)
     dates = {str(cell) for row in rows for cell in row if isinstance(cell, datetime.date)}
     others = [name for name in names if name != chosen.name and sheet is None]

@@ -218,6 +218,10 @@ def test_clusters():
     assert_allclose(pooled.components["estimate"], likelihood.components["estimate"], rtol=0.25)
     assert pooled.contrast("center(size)").tidy()["df"].item() == pytest.approx(pooled.tidy()["df"].iloc[1])
     assert pooled.anova()["df_denominator"].item() < 42
+    assert imputations.with_gaps("y")[0].isna().sum().tolist() == [0, 0, frame["y"].isna().sum()]
+    plain = imputations.fit(lambda completed: jm.lmm("y ~ size + (1 | g)", completed))
+    assert_allclose(pooled.estimates["center(size)"], plain.estimates["size"], rtol=1e-6)
+    assert np.ptp((pooled.estimates["Intercept"] - plain.estimates["Intercept"]) / plain.estimates["size"]) < 1e-6
 
 
 @pytest.mark.parametrize(

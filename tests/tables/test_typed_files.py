@@ -57,14 +57,14 @@ def test_a_workbook_as_people_keep_it(tmp_path):
     rows = [["Export"], [], ["id", "seen", "dose"], ["007", day, 1.5], [], ["008", None, "N/A"], ["009", day, 2]]
     for row in rows:
         book.active.append([None, *row])
-    for row in [["dose"], [1], [2], ["<0.5"]]:
+    for row in [["dose"], [1], [2], ["#DIV/0!"]]:
         (book["raw"] if "raw" in book else book.create_sheet("raw")).append(row)
     book.save(tmp_path / "a.xlsx")
     frame = jm.read_table(tmp_path / "a.xlsx")
     assert frame.iloc[2].to_dict() == {"id": "009", "seen": pd.Timestamp(day), "dose": 2}
     assert frame.iloc[1].isna().tolist() == [False, True, True]
     assert "can choose 'raw'" in frame.attrs["notes"][0]
-    with pytest.raises(jm.InputError, match="line 4 has '<0.5'"):
+    with pytest.raises(jm.InputError, match="line 4 has '#DIV/0!'"):
         jm.read_table(tmp_path / "a.xlsx", sheet="raw")
 
 
@@ -78,6 +78,6 @@ def test_declared_categories(tmp_path):
         ["low", "high"],
         [3, 2, 1],
     ]
-    assert "differ only in letter case: 'F', 'f'" in frame.attrs["notes"][0]
+    assert "differ only in spelling: 'F', 'f'" in frame.attrs["notes"][0]
     with pytest.raises(jm.InputError, match="also holds 'high'"):
         jm.read_table(path, ordered={"pain": ["none", "low"]})

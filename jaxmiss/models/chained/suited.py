@@ -1,4 +1,4 @@
-"""The options of ``jm.mice`` that suit one analysis."""
+"""Chained imputation with the options that suit one analysis."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,16 +7,24 @@ import pandas as pd
 
 from jaxmiss.errors import InputError
 from jaxmiss.models.analyses import parsed
+from jaxmiss.models.chained.mice import mice
 from jaxmiss.models.congeniality import curved_terms
+from jaxmiss.models.imputations import Imputations
 
 
-def suited_options(model: Callable[..., Any], text: str, frame: pd.DataFrame) -> dict[str, Any]:
-    """The formula's groups as the cluster, or the formula as the analysis if it has interactions or curves."""
+def mice_for(model: Callable[..., Any], text: str, frame: pd.DataFrame, m: int, **options: Any) -> Imputations:
+    """Compatible with a regression's interactions and curves, or clustered by a mixed model's groups.
+
+    A mixed model's likelihood handles missing responses with all its terms, so they are left to it.
+    """
     formula = parsed(model, (text,), frame)
     if formula is None:
         raise InputError(f"A formula needs one response, a tilde and the terms, as in 'y ~ x + z'; got {text[:200]!r}.")
-    if formula.labels:
-        return {"cluster": list(formula.repeated.subject if formula.repeated else formula.random[0].factors)}
     response = formula.fixed.response
+    if formula.labels:
+        cluster = list(formula.repeated.subject if formula.repeated else formula.random[0].factors)
+        imputations, gappy = mice(frame, m, cluster=cluster, **options), frame[response.columns].isna().any(axis=None)
+        return imputations.with_gaps(response.columns) if gappy else imputations
     is_plain = response.kind == "column" or (response.kind.startswith(("log", "sqrt")) and len(response.columns) == 1)
-    return {"analysis": text} if is_plain and (curved_terms(formula.fixed) or response.kind != "column") else {}
+    is_curved = response.kind != "column" or curved_terms(formula.fixed)
+    return mice(frame, m, analysis=text if is_plain and is_curved else None, **options)
