@@ -27,9 +27,9 @@ def refuse_long(frame: pd.DataFrame) -> None:
         raise InputError(f"The table already has the columns {listing(taken)}. Rename them, or impute the original.")
 
 
-def check_draws(m: int, gaps: int) -> None:
-    if m * gaps > MAX_DRAWS:
-        raise InputError(f"{m} imputations of {gaps:,} gaps exceed the limit of {MAX_DRAWS:,} values. Lower m.")
+def check_draws(m: int, values: int) -> None:
+    if m * values > MAX_DRAWS:
+        raise InputError(f"{m} imputations of {values:,} values each exceed the limit of {MAX_DRAWS:,}. Lower m.")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -6,6 +6,9 @@ from typing import Any
 
 import pandas as pd
 
+# A terminal would obey these.
+_CONTROLS = {code: "?" for code in [*range(32), *range(127, 160)] if code != ord("\n")}
+
 
 def number(value: Any) -> str:
     """A number to four significant digits, and blank if there is none."""
@@ -23,7 +26,7 @@ def as_text(heading: Iterable[str], table: pd.DataFrame, notes: Iterable[str]) -
     with pd.option_context("display.unicode.east_asian_width", True):
         body = _unnamed(table).to_string(float_format=number, na_rep="")
     remarks = [f"Note: {note}" for note in notes]
-    return "\n".join([*heading, "", body, *(["", *remarks] if remarks else [])])
+    return "\n".join([*heading, "", body, *(["", *remarks] if remarks else [])]).translate(_CONTROLS)
 
 
 def as_html(heading: Iterable[str], table: pd.DataFrame, notes: Iterable[str]) -> str:

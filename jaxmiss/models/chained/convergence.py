@@ -2,25 +2,40 @@
 
 import numpy as np
 
-FALSE_ALARMS = 0.002  # the chance that settled chains are called drifting
-NEGLIGIBLE = 0.5  # a drift below this many standard deviations between chains is let pass
+FALSE_ALARMS = 0.002  # the chance that settled chains are said to have moved of late
+NEGLIGIBLE = 0.25  # a bias, in standard deviations between chains
+
+
+def _moved(trace: np.ndarray, sweeps: int, level: float) -> np.ndarray:
+    """How far the chains moved together in the last `sweeps`; zero unless a t test at `level` finds that they did."""
+    from scipy.special import stdtrit
+
+    change = trace[:, -1] - trace[:, -1 - sweeps]
+    error = -stdtrit(len(trace) - 1, level / 2) * change.std(0, ddof=1) / np.sqrt(len(trace))
+    return np.abs(change.mean(0)) * (np.abs(change.mean(0)) > error)
+
+
+def _memory(trace: np.ndarray) -> np.ndarray:
+    """A lower bound for the share of a chain's deviation from the others that survives a sweep."""
+    deviation = trace - trace.mean(0)
+    before, after = deviation[:, :-1], deviation[:, 1:]
+    slope = np.clip((before * after).sum((0, 1)) / ((before * before).sum((0, 1)) + 1e-300), 0, 0.99)
+    pairs = (len(trace) - 1) * before.shape[1]
+    return np.maximum(slope - 2 * np.sqrt((1 - slope**2) / pairs), 0)
 
 
 def drifting(trace: np.ndarray) -> np.ndarray:
-    """The columns in which the chains moved the same way over the last third of the sweeps.
+    """The columns whose chains still move together, or remember so much that part of their move is yet to come.
 
-    R-hat cannot decide this for short chains, since autocorrelation alone raises it. The chains are independent,
-    so a t test of their changes is exact.
+    R-hat cannot decide this for short chains: autocorrelation alone raises it, and chains that share a bias agree.
     """
-    from scipy.special import stdtrit
-
-    m, iterations, statistics, p = trace.shape
+    _, iterations, statistics, p = trace.shape
     if iterations < 2:
         return np.zeros(p, bool)
-    change = trace[:, -1] - trace[:, -1 - max(1, iterations // 3)]
-    error = -stdtrit(m - 1, FALSE_ALARMS / (2 * statistics * p)) * change.std(0, ddof=1) / np.sqrt(m)
     floor = NEGLIGIBLE * trace[:, -1].std(0, ddof=1) + 1e-12 * np.abs(trace[:, -1]).max(0)
-    return (np.abs(change.mean(0)) > np.maximum(error, floor)).any(0)
+    lately = _moved(trace, max(1, iterations // 3), FALSE_ALARMS / (statistics * p))
+    left = _memory(trace) ** (iterations - 1)
+    return ((lately > 2 * floor) | (_moved(trace, iterations - 1, 0.01) * left / (1 - left) > floor)).any(0)
 
 
 def rhat(trace: np.ndarray) -> np.ndarray:

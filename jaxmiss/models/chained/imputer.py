@@ -114,6 +114,7 @@ class Imputer:
         needed = needed.union(*self._predictors.values(), *self.sources.values())
         listed = set(select(frame.columns, columns))
         types = {name: column_type(frame[name]) for name in frame if name in (listed | needed) - set(self.cluster)}
+        types |= {name: "number" for name in self.derived if name in types}
         used, notes = variables.choose(frame, types, needed if columns is None else needed | listed)
         if unusable := [name for name in frame if name in needed and name not in used]:
             raise InputError(

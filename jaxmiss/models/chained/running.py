@@ -58,7 +58,7 @@ def _padded(draws: np.ndarray, index: int) -> np.ndarray:
 def run(problem: Problem, effort: Effort, start: np.ndarray | None = None, rounds: int = MOST_ROUNDS) -> Chains:
     """Without `effort.iterations`, up to `rounds` of ten sweeps. `start` (m, gaps) may hold NaN."""
     m, (p, _), (columns, rows) = effort.m, problem.x.shape, np.nonzero(problem.gap)
-    check_draws(m, len(rows))
+    check_draws(m, len(rows) + 4 * p * (effort.iterations or ROUND))  # with the traces
     draws = np.full((m, len(rows)), np.nan) if start is None else start
     if not problem.visits:
         return Chains(draws, np.empty((m, 0, 3, p)), np.empty((m, 0, 0), int), np.empty((0, p), bool))
@@ -82,7 +82,7 @@ def run(problem: Problem, effort: Effort, start: np.ndarray | None = None, round
                 advance,
                 work < HASTY_WORK,
             )
-        draws, involved = chain.values[:, : len(rows)], involved | chain.involved.any((0, 1))
+        draws, involved = chain.values[:, : len(rows)], involved | chain.involved.any(0)
         traces.append(chain.trace)
         events.append(chain.events)
         if not drifting(np.concatenate(traces, 1))[problem.wanted].any():

@@ -41,7 +41,7 @@ class Chain(NamedTuple):
     values: Array  # (p, n)
     trace: Array  # (iterations, 3, p): the imputed values' mean and sd, and the column's mean squared correlation
     events: Array  # (iterations, visits)
-    involved: Array  # (iterations, visits, K)
+    involved: Array  # (visits, K): the design rows behind the events
 
 
 class _State(NamedTuple):
@@ -201,12 +201,14 @@ def run_chain(key: Array, plan: Plan, settings: Settings, table: Table, start: A
     first = sweeper.start(keys[0], start)
     basis = None if plan.outcome is None else sweeper.formulas.basis(first.values, table.weight, table.terms)
 
-    def sweep(state: _State, keys: Array) -> tuple[_State, Any]:
-        state, log = lax.scan(partial(sweeper.visit, basis), state, (jnp.arange(count), keys, settings.visits))
-        return state, (sweeper.statistics(state), *log)
+    def sweep(carry: tuple[_State, Array], keys: Array) -> tuple[tuple[_State, Array], Any]:
+        inputs = jnp.arange(count), keys, settings.visits
+        state, (events, involved) = lax.scan(partial(sweeper.visit, basis), carry[0], inputs)
+        return (state, carry[1] | involved), (sweeper.statistics(state), events)
 
-    last, log = lax.scan(sweep, first, keys[1:].reshape(plan.iterations, count))
-    return Chain(last.values, *log)
+    nothing = jnp.zeros_like(settings.visits.predictors)
+    (last, involved), (trace, events) = lax.scan(sweep, (first, nothing), keys[1:].reshape(plan.iterations, count))
+    return Chain(last.values, trace, events, involved)
 
 
 class Chained(NamedTuple):
