@@ -38,7 +38,7 @@ class Source(NamedTuple):
 def parsed(model: Callable[..., Any], arguments: tuple[Any, ...], data: pd.DataFrame) -> GroupedFormula | None:
     """The formula, if this is a call of one of the package's own models with one."""
     if (
-        not getattr(model, "__module__", "").startswith("jaxmiss.")
+        not str(getattr(model, "__module__", "")).startswith("jaxmiss.")
         or len(arguments) != 1
         or "~" not in str(arguments[0])
     ):

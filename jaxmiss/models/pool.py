@@ -101,7 +101,9 @@ def _flat(fit: Any) -> tuple[pd.Series, Any]:
     if not (hasattr(fit, "params") and hasattr(fit, "cov_params")):
         raise InputError(f"The analysis returned {type(fit).__name__}, not a fit with params and cov_params().")
     if np.ndim(fit.params) < 2:
-        return pd.Series(fit.params), fit.cov_params()
+        params, names = pd.Series(fit.params), getattr(getattr(fit, "model", None), "exog_names", None) or ()
+        unnamed = isinstance(fit.params, np.ndarray) and len(names) == len(params)  # as from a Cox model
+        return params.set_axis(names) if unnamed else params, fit.cov_params()
     table, cov = pd.DataFrame(fit.params).unstack(), fit.cov_params()
     labels = cov.index if isinstance(cov, pd.DataFrame) else table.index
     return table.set_axis([f"{term}[{level}]" for level, term in labels]), np.asarray(cov)

@@ -63,6 +63,7 @@ def test_odds_ratios_and_statsmodels_with_several_equations(imputations):
     assert_allclose(ours.odds_ratios(), theirs.odds_ratios(), rtol=1e-5)
     several = imputations.fit(lambda d: smf.mnlogit("age ~ bmi", d.assign(age=d["age"].factorize()[0])).fit(disp=0))
     assert several.terms == ("Intercept[1]", "bmi[1]", "Intercept[2]", "bmi[2]")
+    assert imputations.fit(smf.phreg, "chl ~ bmi").terms == ("bmi",)
     with pytest.raises(jm.InputError, match="need a jaxmiss formula"):
         several.anova()
 
