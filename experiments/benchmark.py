@@ -14,10 +14,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import bayes, first_answer, logistic, mixed, normal
+from benchmarks import bayes, chained, first_answer, logistic, mixed, normal
 from benchmarks.timing import peak_gigabytes
 
-ROWS = {**normal.ROWS, **logistic.ROWS, **bayes.ROWS, **mixed.ROWS, **first_answer.ROWS}
+MODULES = [normal, chained, logistic, mixed, bayes, first_answer]
+ROWS = {name: row for module in MODULES for name, row in module.ROWS.items()}
 
 
 def run_row(name, peers):

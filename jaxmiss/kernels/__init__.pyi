@@ -9,6 +9,7 @@ from .em.normal import normal_em as normal_em
 from .missing.ampute import ampute as ampute
 from .missing.ampute import driver_weights as driver_weights
 from .missing.augmentation import multiple_impute as multiple_impute
+from .missing.chained.chain import chained_equations as chained_equations
 from .missing.deletion import listwise as listwise
 from .missing.deletion import pairwise as pairwise
 from .missing.hot_deck import hot_deck as hot_deck

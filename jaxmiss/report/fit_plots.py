@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxmiss.report.fonts import with_fallback_fonts
+
 Panel = Callable[[Any], None]
 INK = "#0072b2"
 MOST_TERMS = 60
@@ -29,7 +31,7 @@ def figure(title: str, panels: Iterable[Panel], height: float = 4.0) -> Any:
         ax.spines[["top", "right"]].set_visible(False)
         panel(ax)
     result.suptitle(literal(title))
-    return result
+    return with_fallback_fonts(result)
 
 
 def forest(ax: Any, table: pd.DataFrame, label: str = "Estimate and 95% interval", zero: bool = False) -> None:

@@ -16,6 +16,7 @@ from jaxmiss.kernels.numerics import linalg, random
 from jaxmiss.study import contaminated, outcome_model, schema
 from jaxmiss.study.config import plain
 from jaxmiss.study.longitudinal import longitudinal
+from jaxmiss.study.regression_model import regression
 from jaxmiss.study.schema import parse
 from jaxmiss.study.source import Source, column_names, covariance
 from jaxmiss.study.user_code import Traced, describe, name_of
@@ -96,6 +97,7 @@ class Sources:
             "logistic": _logistic,
             "longitudinal": longitudinal,
             "contaminated": contaminated.build,
+            "regression": regression,
             "table": self._table,
         }
         check_choice("data.model", model, builders)

@@ -17,6 +17,7 @@ from jaxmiss.kernels.missing.hot_deck import hot_deck
 from jaxmiss.kernels.missing.impute import mean_impute, regression_impute
 from jaxmiss.kernels.missing.ridge import imputation_model
 from jaxmiss.study.bayes_methods import Bayes, BayesMode
+from jaxmiss.study.chained_method import Mice
 from jaxmiss.study.method import Design, Method, Sample
 from jaxmiss.study.mixed_methods import LMM, LOCF, MMRM, LeastSquares, RepeatedAnova
 from jaxmiss.study.regression_methods import SAEM, Exact, Semiparametric
@@ -26,6 +27,7 @@ class FullData(Method):
     """The analysis before any value is removed: the best that any method could do."""
 
     name = "full_data"
+    families = (*Method.families, "regression")
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
         return design.estimands.analyse(sample.complete)
@@ -33,6 +35,7 @@ class FullData(Method):
 
 class CompleteCase(Method):
     name = "complete_case"
+    families = (*Method.families, "regression")
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
         return design.estimands.analyse(sample.observed)
@@ -152,6 +155,7 @@ METHODS: dict[str, type[Method]] = {
         HotDeck,
         EM,
         Multiple,
+        Mice,
         Exact,
         SAEM,
         Semiparametric,

@@ -1,6 +1,6 @@
 """``jm.lmm``."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from typing import Any
 
@@ -18,6 +18,7 @@ from jaxmiss.models.mixed.dataset import Dataset, with_text_names
 from jaxmiss.models.mixed.inference import ClusterRobust, KenwardRoger, Satterthwaite
 from jaxmiss.models.mixed.problem import Estimate, Problem
 from jaxmiss.models.mixed.result import LinearMixedFit
+from jaxmiss.models.mixed.together import fit_together
 from jaxmiss.models.regression.response import encode_response
 from jaxmiss.tables.formula.grouped import GroupedFormula, Grouping, grouped_formula
 from jaxmiss.tables.formula.lifting import STRUCTURES
@@ -147,6 +148,21 @@ def lmm(
     `fallback` lists residual structures to try, in order, if the formula's cannot be fitted. `method` is
     ``"profiled"``, ``"newton"``, ``"fisher"`` or ``"em"``, with `max_iterations` of 200, or 5,000 for the last two.
     """
+    return lmm_each(formula, [data], reml, df, robust, weights, fallback, method, max_iterations)[0]
+
+
+def lmm_each(
+    formula: str,
+    tables: Iterable[Any],
+    reml: bool,
+    df: str,
+    robust: Any,
+    weights: Any,
+    fallback: Sequence[str] | str,
+    method: str,
+    max_iterations: int | None,
+) -> list[LinearMixedFit]:
+    """`lmm` on each of several tables, such as imputations, as one batch."""
     check_choice("reml", reml, (True, False))
     check_choice("df", df, DEGREES_OF_FREEDOM)
     check_choice("method", method, METHODS)
@@ -155,13 +171,30 @@ def lmm(
     robust = None if robust is False else robust
     if df == "kenward_roger" and (not reml or robust is not None):
         raise InputError("Kenward and Roger's method needs reml=True, and does not go with robust errors.")
-    frame = with_text_names(data)
-    candidates = _candidates(grouped_formula(formula, frame), fallback)
-    y, tried = encode_response(candidates[0].fixed, frame, True, None)[0], []
-    # A fallback that could never be used is refused now, rather than on the day that it is needed.
-    for problem in [Problem(Dataset(candidate, frame, y, weights)) for candidate in candidates]:
-        estimate = problem.fit(bool(reml), method, steps)
-        if estimate.fit.status <= Status.UNRELIABLE or problem.data.formula is candidates[-1]:
+    frames, choices = list(map(with_text_names, tables)), []
+    for frame in frames:
+        candidates = _candidates(grouped_formula(formula, frame), fallback)
+        y = encode_response(candidates[0].fixed, frame, True, None)[0]
+        # A fallback that could never be used is refused now, rather than on the day that it is needed.
+        choices.append([Problem(Dataset(candidate, frame, y, weights)) for candidate in candidates])
+    firsts = fit_together([problems[0] for problems in choices], bool(reml), method, steps)
+    return [_finish(*own, bool(reml), df, robust, method, steps) for own in zip(frames, choices, firsts, strict=True)]
+
+
+def _finish(
+    frame: pd.DataFrame,
+    problems: list[Problem],
+    first: Estimate | None,
+    reml: bool,
+    df: str,
+    robust: Any,
+    method: str,
+    steps: int,
+) -> LinearMixedFit:
+    tried = []
+    for problem in problems:
+        estimate = problem.fit(reml, method, steps, first if problem is problems[0] else None)
+        if estimate.fit.status <= Status.UNRELIABLE or problem is problems[-1]:
             break
         tried.append(f"{problem.data.formula.repeated.kind} ({Status(int(estimate.fit.status)).label})")  # type: ignore[union-attr]
     notes = problem.notes + _advice(problem, estimate, method)

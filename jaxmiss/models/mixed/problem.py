@@ -93,7 +93,9 @@ class Problem:
                 starts[-1][part] = linalg.vech(np.linalg.cholesky(factor @ factor.T + 1e-4 * np.eye(term.q)))
         return starts
 
-    def fit(self, reml: bool, method: str, max_iterations: int) -> Estimate:
+    def fit(self, reml: bool, method: str, max_iterations: int, first: Estimate | None = None) -> Estimate:
+        """`first` is the fit from the usual start, if a batch has made it."""
+
         def run(start: np.ndarray) -> Estimate:
             arguments = self.layout.model, self.layout.rows, self.units, np.float64(reml), start
             fit, values, errors = jax.tree.map(
@@ -101,7 +103,7 @@ class Problem:
             )
             return Estimate(fit, values, errors, reml)
 
-        best = run(self.layout.model.start)
+        best = first or run(self.layout.model.start)
         for other in map(run, self._starts(best.fit)):
             settles = other.fit.status <= Status.BOUNDARY < best.fit.status
             if other.fit.llf > best.fit.llf + (-1e-6 if settles else 1e-6):

@@ -2,7 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,18 @@ from jaxmiss.tables.formula.design import COMPARISONS, Coded, Design, evaluate
 from jaxmiss.tables.formula.expressions import BASES, Node, compile_factor
 
 MAX_COEFFICIENTS = 500
+
+_FROZEN: ContextVar[dict[Node, tuple[syntax.Pieces, list[str]]]] = ContextVar("frozen bases")
+
+
+@contextmanager
+def frozen_bases() -> Iterator[None]:
+    """Within this, fits of one formula to several tables share the first one's centres and knots."""
+    token = _FROZEN.set({})
+    try:
+        yield
+    finally:
+        _FROZEN.reset(token)
 
 
 class Formula:
@@ -116,7 +130,8 @@ class Binder:
         if len(np.unique(values)) <= (options.get("degree", 1) if node.kind == "poly" else 1):
             raise InputError(f"{text!r} has too few different values for {node.kind}.")
         try:
-            pieces, self.labels = syntax.basis(node.kind, values, options)
+            known = _FROZEN.get({})
+            pieces, self.labels = known[node] = known.get(node) or syntax.basis(node.kind, values, options)
         except (ValueError, TypeError, IndexError, np.linalg.LinAlgError) as error:
             raise InputError(f"Cannot build {text!r}: {error}") from None
         if len(self.labels) > 1 and not outermost:
