@@ -2,7 +2,7 @@
 
 import io
 import sys
-from importlib import metadata
+from importlib import metadata, resources
 from pathlib import Path
 from typing import Annotated
 
@@ -46,6 +46,17 @@ def _options(
 
 for command in (describe, impute, fit):
     app.command()(command)
+
+
+@app.command()
+def init(config: Annotated[Path, typer.Argument(help="The file to write.")] = Path("study.toml")) -> None:
+    """Write an example study to edit and run. An existing file is left alone.
+
+    Example: jaxmiss init && jaxmiss run study.toml
+    """
+    with plain_errors(), config.open("xb") as file:
+        file.write((resources.files(__package__) / "example.toml").read_bytes())
+    typer.echo(f"Wrote {config}")
 
 
 @app.command()

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 import jaxmiss as jm
 from jaxmiss.cli.main import app
+from jaxmiss.study.plan import Plan
 from tests.oracles import assert_reproduced
 
 pytestmark = pytest.mark.optimized
@@ -63,6 +64,13 @@ def test_after_ctrl_c_and_a_kill_the_same_command_gives_the_same_results(config,
     subprocess.run(command, check=True, capture_output=True)
     expected = jm.run_study(config, replicates=60_000).summary
     assert_reproduced(jm.open_study(folder).summary, expected)
+
+
+def test_init_writes_a_valid_study_and_overwrites_nothing(config, tmp_path):
+    assert CliRunner().invoke(app, ["init"]).exit_code == 0
+    assert len(Plan("study.toml").scenarios) == 9
+    assert "File exists" in CliRunner().invoke(app, ["init", config]).stderr
+    assert (tmp_path / config).read_text() == STUDY
 
 
 def test_help_imports_nothing_heavy():
