@@ -1,0 +1,156 @@
+"""A long table as visits by subjects, with the rows that are absent filled in."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import InputError, listing
+from jaxmiss.tables import frames
+from jaxmiss.tables.formula.grouped import Grouping
+from jaxmiss.tables.formula.model_frame import Formula
+
+MAX_VISITS = 100
+
+
+def _as_typed(value: Any) -> Any:
+    text = str(value).strip().casefold()
+    try:
+        return float(text)
+    except ValueError:
+        return text.removesuffix(" 00:00:00")
+
+
+def positions(values: Iterable[Any], levels: Iterable[Any]) -> np.ndarray:
+    """Each value's place among `levels`, or -1. Without an exact match, letter case and the type of a number may
+    differ, as they do between two files or on a command line.
+    """
+
+    def typed(value: Any) -> Any:
+        return tuple(map(_as_typed, value)) if isinstance(value, tuple) else _as_typed(value)
+
+    exact, loose = {level: j for j, level in enumerate(levels)}, dict[Any, int]()
+    for level, j in exact.items():
+        loose[typed(level)] = -1 if typed(level) in loose else j
+    return np.array([exact.get(value, loose.get(typed(value), -1)) for value in values], int)
+
+
+def position(what: str, value: Any, levels: pd.Index) -> int:
+    found = -1 if np.ndim(value) or isinstance(value, dict | set) else positions([value], levels)[0]
+    if found < 0:
+        raise InputError(f"Unknown {what} {value!r}. Choose from {listing(levels.tolist(), 20)}.")
+    return int(found)
+
+
+def spread(codes: np.ndarray, key: np.ndarray) -> np.ndarray | None:
+    """The table of `codes` by `key`, with -1 for none, if cells with the same key never differ."""
+    key, known = np.broadcast_to(key, codes.shape), codes >= 0
+    table = np.full(key.max() + 1, -1)
+    table[key[known]] = codes[known]
+    return table if np.array_equal(table[key[known]], codes[known]) else None
+
+
+def quoted(name: str) -> str:
+    return name if name.isidentifier() else f"`{name}`"
+
+
+class Grid:
+    """`y` (L, N) holds the outcomes, and `row` the place in `frame` of each cell, or -1.
+
+    The visits are those with an outcome. Subjects that have no value of a column `needed` are left out.
+    """
+
+    def __init__(
+        self, frame: pd.DataFrame, y: np.ndarray, subject: Sequence[str], visit: str, needed: Sequence[str] = ()
+    ) -> None:
+        self.frame, self.subject, self.visit, self.notes = frame, list(subject), visit, list[str]()
+        known = np.all([frame[name].notna().to_numpy() for name in subject], axis=0)
+        rows = np.flatnonzero(known)
+        subjects = Grouping(frame if known.all() else frame.iloc[rows], subject)
+        has = {name: np.bincount(subjects.codes, frame[name].notna().to_numpy()[rows]) > 0 for name in needed}
+        kept = np.all([np.ones(subjects.count, bool), *has.values()], axis=0)
+        self.subjects, self.left_out = subjects.levels[kept], subjects.levels[~kept]
+        if not kept.all():
+            lacking = listing(name for name, flags in has.items() if not flags.all())
+            self.notes.append(
+                f"Left out {len(self.left_out):,} subjects without {lacking}: {listing(self.left_out, 5)}."
+            )
+        codes, levels = pd.factorize(frame[visit].iloc[rows], sort=True)
+        usable, seen = kept[subjects.codes] & (codes >= 0), ~np.isnan(y[rows])
+        held = np.bincount(codes[usable & seen], minlength=len(levels)) > 0
+        self.visits = pd.Index(np.asarray(levels, object)[held].tolist(), name=visit)
+        self._check_visits()
+        self.row = np.full((len(self.visits), len(self.subjects)), -1)
+        cell = (held.cumsum() - 1)[codes] * len(self.subjects) + (kept.cumsum() - 1)[subjects.codes]
+        usable &= held[codes]
+        for part in (usable & ~seen, usable & seen):
+            self.row.ravel()[cell[part]] = rows[part]
+        if len(twice := rows[usable & seen][self.row.ravel()[cell[usable & seen]] != rows[usable & seen]]):
+            pairs = frame.iloc[twice][[*subject, visit]].drop_duplicates().astype(object).to_numpy().tolist()
+            raise InputError(
+                f"The same subject has the same {visit!r} twice: {listing(map(tuple, pairs), 5)}. If identifiers "
+                f"repeat across sites, group by site:{':'.join(subject)}; otherwise remove the extra rows."
+            )
+        self._rows, self._owner = rows[kept[subjects.codes]], (kept.cumsum() - 1)[subjects.codes[kept[subjects.codes]]]
+        self.y = np.where(self.row >= 0, y[self.row], np.nan)
+        self.seen = ~np.isnan(self.y)
+        self.dropout = (self.seen * np.arange(1, len(self.visits) + 1)[:, None]).max(0)  # L for a completer
+        self._columns: dict[str, tuple[np.ndarray, Any, bool]] = {}
+
+    def _check_visits(self) -> None:
+        column, name = self.frame[self.visit], self.visit
+        ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered
+        if not (ordered or column.dtype.kind in "Mm" or frames.kind(column) == "number"):
+            raise InputError(
+                f"Dropout depends on the order of the visits, which {listing(self.visits, 4)} do not show. Number "
+                f"them, or declare it: data[{name!r}] = pd.Categorical(data[{name!r}], [...], ordered=True)."
+            )
+        if not 2 <= len(self.visits) <= MAX_VISITS:
+            raise InputError(
+                f"{name!r} has {len(self.visits):,} values with an outcome; it must name from 2 to {MAX_VISITS} "
+                "scheduled visits."
+            )
+
+    def column(self, name: str) -> tuple[np.ndarray, Any, bool]:
+        """Codes (L, N), the values that they index, and whether each subject keeps one value.
+
+        Gaps are filled if the column is constant within subjects or within visits. Others stay -1.
+        """
+        if name not in self._columns:
+            codes, values = pd.factorize(self.frame[name], sort=True)
+            if (table := spread(codes[self._rows], self._owner)) is not None:
+                self._columns[name] = np.broadcast_to(table, self.row.shape), values, True
+            else:
+                codes, visits = np.where(self.row >= 0, codes[self.row], -1), np.arange(len(self.visits))[:, None]
+                table = spread(codes, visits)
+                self._columns[name] = codes if table is None else table[visits] + 0 * codes, values, False
+        return self._columns[name]
+
+    def refuse_gaps(self, name: str, gaps: np.ndarray) -> None:
+        if gaps.any():
+            visit, subject = np.argwhere(gaps)[0]
+            raise InputError(
+                f"{name!r} changes within subjects, and is unknown for {self.subjects.tolist()[subject]!r} at "
+                f"{self.visit} {self.visits[visit]}. Add rows that give it at the visits missed, or leave it out."
+            )
+
+    def table(self, names: Iterable[str], cells: np.ndarray) -> pd.DataFrame:
+        """The columns `names` at the `cells` (L, N), with a subject's gap as a missing value."""
+        columns = {}
+        for name in names:
+            codes, values, constant = self.column(name)
+            if not constant:
+                self.refuse_gaps(name, cells & (codes < 0))
+            columns[name] = pd.Series(values).reindex(codes[cells]).array
+        return pd.DataFrame(columns, range(cells.sum()))
+
+    def baseline_terms(self, formula: Formula, skip: Sequence[str] = ()) -> list[str]:
+        """The formula's terms, without their factors that change within subjects or use the columns `skip`."""
+        names = {name for name in formula.covariates if name not in skip and self.column(name)[2]}
+        constant = {factor for factor, node in formula.factors.items() if names.issuperset(node.columns)}
+        terms = (
+            ":".join(quoted(factor.text) if factor.is_name else factor.text for factor in term if factor in constant)
+            for term in formula.terms
+        )
+        return [term for term in dict.fromkeys(terms) if term]

@@ -1,0 +1,353 @@
+"""``jm.sensitivity``."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import InputError, check_choice, check_integer, check_seed, listing
+from jaxmiss.kernels.numerics.status import Status
+from jaxmiss.kernels.trials import ancova, strategies
+from jaxmiss.kernels.trials.strategies import STRATEGIES
+from jaxmiss.models.contrasts import Contrasts, FormulaFit, wald
+from jaxmiss.models.fit import Fit, status_label
+from jaxmiss.models.hypotheses import Hypotheses
+from jaxmiss.models.trials.analysis import Analysis
+from jaxmiss.models.trials.events import UNSTATED, WORDS, Events, read_delta, read_events, strategy_code
+from jaxmiss.models.trials.grid import position
+from jaxmiss.models.trials.imputer import Imputer
+from jaxmiss.models.trials.resampling import resampler
+from jaxmiss.models.trials.tipping import Surface, Tipping, tipping
+from jaxmiss.models.trials.trial import Trial
+from jaxmiss.report import fit_plots, trial_plots
+
+VARIANCES = {"jackknife": "frequentist", "bayes": "information-anchored"}
+MAX_IMPUTATIONS = 100_000
+MAX_DRAWN = 200_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class _Plan:
+    """The arguments, checked. Plans made from one another share their `imputers`, and with them the refits."""
+
+    trial: Trial
+    events: Events
+    strategy: int
+    analysis: Analysis
+    delta: np.ndarray  # (arms, L)
+    method: str
+    m: int
+    seed: int
+    for_all: bool = False  # whether `strategy` overrules those that the events state
+    imputers: dict[bytes, Imputer] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_choice("method", self.method, VARIANCES)
+        check_integer("m", self.m, 2, MAX_IMPUTATIONS), check_seed(self.seed)
+        if self.method == "bayes" and (drawn := self.m * len(self.events.first)) > MAX_DRAWN:
+            raise InputError(f"Imputations x subjects is {drawn:,}; the limit is {MAX_DRAWN:,}. Lower m.")
+
+    @cached_property
+    def strategies(self) -> np.ndarray:
+        return self.events.strategies(self.strategy, self.for_all)
+
+    @cached_property
+    def after(self) -> np.ndarray:
+        return np.arange(len(self.trial.grid.visits))[:, None] >= self.events.first
+
+    @cached_property
+    def imputer(self) -> Imputer:
+        used = self.trial.grid.seen & ~(self.after & (self.strategies > 0))
+        if used.tobytes() not in self.imputers:
+            for stale in list(self.imputers)[:-2]:
+                del self.imputers[stale]
+            self.imputers[used.tobytes()] = Imputer(self.trial, used)
+        return self.imputers[used.tobytes()]
+
+    @cached_property
+    def groups(self) -> "strategies.Events":
+        return self.imputer.events(self.events.first, self.strategies)
+
+    def known(self, visit: int) -> np.ndarray:
+        """The outcomes' fixed part, and then for each arm the values that its delta moves."""
+        trial = self.trial
+        member = trial.arm_of == np.arange(len(trial.arms))[:, None]
+        return np.vstack([self.imputer.base[visit], member & self.after[visit] & ~trial.grid.seen[visit]])
+
+    def parameters(self) -> tuple[np.ndarray, list[str]]:
+        return self.imputer.posterior(self.m, self.seed) if self.method == "bayes" else self.imputer.jackknife()
+
+    def completed(self, count: int) -> np.ndarray:
+        """The first `count` draws (count, L, N) of the outcomes with their deltas, or the conditional means."""
+        grid, parameters, seed = self.trial.grid, self.parameters()[0], self.seed if self.method == "bayes" else None
+        parameters = parameters[-1:] if seed is None else parameters[:count]
+        values = [
+            np.append(1.0, self.delta[:, j]) @ self.known(j) + self.imputer.completed(self.groups, j, parameters, seed)
+            for j in range(len(grid.visits))
+        ]
+        return np.where(grid.seen, grid.y, np.stack(values, 1))
+
+    def analyse(self) -> ancova.Ancova:
+        visit, design, used = self.analysis.visit, self.analysis.design, self.analysis.used
+        if self.method == "jackknife":
+            return ancova.jackknife(design, self.known(visit), *self.imputer.projected(self.groups, visit, design), np)
+        completed = self.imputer.completed(self.groups, visit, self.parameters()[0], self.seed)
+        return ancova.rubin(design, self.known(visit) * used, completed * used, used.sum() - len(design), np)
+
+    @property
+    def assumption(self) -> str:
+        found = np.unique(self.strategies[self.events.listed]) if self.events.listed.any() else [self.strategy]
+        return WORDS[STRATEGIES[found[0]]] if len(found) == 1 else "a strategy per subject"
+
+    def notes(self) -> list[str]:
+        trial, grid, visit, events = self.trial, self.trial.grid, self.analysis.visit, self.events
+        counts = {
+            WORDS[name]: int((~grid.seen[visit] & (self.strategies * self.after[visit] == j)).sum())
+            for j, name in enumerate(STRATEGIES)
+        }
+        imputed = ", ".join(f"{count:,} by {words}" for words, count in counts.items() if count)
+        notes = [f"Imputed at this visit: {imputed.replace('by missing', 'as missing') or 'none'}."]
+        if absent := int((grid.row < 0).sum()):
+            notes.append(f"Added {absent:,} absent visit rows.")
+        if gaps := int((~grid.seen & ~self.after).sum()):
+            notes.append(f"Gaps before any event are missing at random, and take no delta: {gaps:,} over all visits.")
+        if unlisted := int((~events.listed & (events.first < len(grid.visits))).sum()):
+            notes.append(f"{unlisted:,} subjects dropped out without an event in the table, and are missing at random.")
+        if later := int((grid.seen & ~self.imputer.used).sum()):
+            notes.append(
+                f"{later:,} outcomes after reference-based events are analysed, but not in the imputation model."
+            )
+        if self.delta.any():
+            deltas = zip(trial.arms, self.delta[:, visit], strict=True)
+            shown = ", ".join(f"{value:g} for {trial.arm}={level}" for level, value in deltas)
+            notes.append(f"Delta at this visit, added to what is imputed after an event: {shown}.")
+        if self.strategies.any():
+            notes.append(
+                "This is the estimator's variance over repeated trials. Under a reference-based strategy, Rubin's "
+                "rules (method 'bayes') give a larger one."
+                if self.method == "jackknife"
+                else "Under a reference-based strategy, this variance stays near that of MAR. The estimator's variance "
+                "over repeated trials (method 'jackknife') is smaller."
+            )
+        return grid.notes + self.analysis.notes + notes
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SensitivityFit(FormulaFit):
+    """`params` holds the coefficients of the `analysis` at `visit`.
+
+    `variance` is ``"frequentist"`` from the jackknife, or ``"information-anchored"`` from Rubin's rules.
+    """
+
+    analysis: str
+    visit: Any
+    variance: str
+    _plan: _Plan
+    _ancova: ancova.Ancova
+
+    @property
+    def _hypotheses(self) -> Hypotheses:
+        return self._plan.analysis.hypotheses
+
+    def _combine(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
+        return _combined(self._plan, self._ancova, matrix)
+
+    def _joint(self, matrix: np.ndarray) -> tuple[float, float]:
+        estimate, cov, df = self._combine(matrix)
+        return wald(estimate, cov) / len(matrix), float(df.min())
+
+    @cached_property
+    def effects(self) -> Contrasts:
+        """Each arm's difference from the reference, averaged over the subjects' covariates."""
+        trial, analysis = self._plan.trial, self._plan.analysis
+        labels = [f"{trial.arms[j]} - {trial.arms[trial.reference]}" for j in analysis.others]
+        return self._contrasts(
+            f"Effects of {trial.arm}: {self.title}", pd.DataFrame(analysis.effects, labels, self.terms), []
+        )
+
+    @property
+    def dropout(self) -> pd.DataFrame:
+        """How many of each arm have an outcome at each visit, have an intermittent gap, or have dropped out."""
+        return self._plan.trial.dropout()
+
+    def update(self, **changes: Any) -> "SensitivityFit":
+        """The analysis with another `strategy`, `events`, `analysis`, `visit`, `delta`, `method`, `m` or `seed`.
+
+        It reuses the imputation model's refits wherever they still apply.
+        """
+        for name in changes:
+            check_choice("argument", name, ("strategy", "events", "analysis", "visit", "delta", "method", "m", "seed"))
+        plan = self._plan
+        return _result(replace(plan, **_checked(plan.trial, changes, self.analysis, self.visit)))
+
+    def compare(self) -> Fit:
+        """The `effects` with each strategy applied to every event, and as listed if the events state their own."""
+        plan, fits = self._plan, {}
+        if (plan.events.stated != UNSTATED).any():
+            fits["as listed"] = self
+        for j, name in enumerate(STRATEGIES):
+            same = np.array_equal(plan.strategies, plan.events.strategies(j, True))
+            fits[name] = self if same else _result(replace(plan, strategy=j, for_all=True))
+        effects = [fit.effects for fit in fits.values()]
+        several = len(effects[0].terms) > 1
+        return Fit(
+            title=f"{plan.trial.arm} {'' if several else effects[0].terms[0] + ' '}at {plan.trial.grid.visit} {self.visit}, "
+            f"by strategy ({self.variance} variance)",
+            terms=tuple(f"{name}: {term}" if several else name for name in fits for term in effects[0].terms),
+            status=max((fit.status for fit in fits.values()), key=lambda label: Status[label.upper()]),
+            nobs=self.nobs,
+            _estimates=np.concatenate([effect._estimates for effect in effects]),
+            _covariance=np.concatenate([effect._errors() ** 2 for effect in effects]),
+            _df=np.concatenate([effect._df for effect in effects]),
+        )
+
+    def tipping(
+        self, delta: Any = None, reference_delta: Any = None, *, arm: Any = None, points: int = 51, alpha: float = 0.05
+    ) -> Tipping:
+        """The effect of `arm` for each `delta` of its own and each `reference_delta`, which defaults to the same.
+
+        They replace any deltas that the two arms have. By default, `points` of them span the tipping point.
+        """
+        plan, trial, analysis = self._plan, self._plan.trial, self._plan.analysis
+        if arm is None and len(analysis.others) > 1:
+            raise InputError(f"Name the arm to compare with the reference: {listing(trial.arms[analysis.others])}.")
+        which = 0 if arm is None else position("arm, other than the reference,", arm, trial.arms[analysis.others])
+        if np.isnan(self.effects._estimates[which]):
+            raise InputError(f"The analysis cannot estimate the effect {self.effects.terms[which]}.")
+        pair, visit = (trial.reference, analysis.others[which]), analysis.visit
+        contrast = analysis.effects[which, analysis.hypotheses.keep] @ analysis.transform
+        surface = Surface(self._ancova, contrast, plan.delta[:, visit], pair)
+        title = f"Tipping points at {trial.grid.visit} {self.visit} under {plan.assumption} ({self.variance} variance)"
+        labels = f"{trial.arm}={trial.arms[pair[0]]}", f"{trial.arm}={trial.arms[pair[1]]}"
+        sd = float(np.nanstd(trial.grid.y[visit])) or plan.imputer.scale
+        return tipping(surface, (reference_delta, delta), points, alpha, sd, title, labels)
+
+    def imputed(self, n: int | None = None) -> pd.DataFrame:
+        """Every subject at every visit, with the outcome completed and the deltas added, and a column ``imputed``.
+
+        The gaps hold conditional means. After multiple imputation they hold draws, and the first `n` tables (by
+        default all) follow each other, numbered by ``imputation``.
+        """
+        plan, trial, shape = self._plan, self._plan.trial, self._plan.trial.grid.y.shape
+        most = plan.m if plan.method == "bayes" else 1
+        count = check_integer("n", most if n is None else n, 1, min(most, MAX_DRAWN // trial.own.size))
+        order = np.tile(np.arange(len(trial.own)).reshape(shape).T.ravel(), count)
+        first = list(dict.fromkeys([*trial.grid.subject, trial.grid.visit, *trial.own]))
+        table = trial.own[first].iloc[order].reset_index(drop=True)
+        added = {trial.formula.fixed.response_text: plan.completed(count).mT.ravel()}
+        added["imputed"] = ~trial.grid.seen.ravel()[order]
+        added |= {"imputation": np.arange(count).repeat(len(trial.own))} if plan.method == "bayes" else {}
+        return table.assign(**{name + "_" * (name in table): values for name, values in added.items()})
+
+    def _facts(self) -> dict[str, Any]:
+        return {"subjects": self.nobs}
+
+    def _heading(self) -> list[str]:
+        (title, facts), plan = super()._heading(), self._plan
+        how = f"Rubin's rules over {plan.m:,} Bayesian imputations"
+        how = how if plan.method == "bayes" else "Conditional means and the jackknife"
+        reference = f"reference {plan.trial.arm}={plan.trial.arms[plan.trial.reference]}"
+        return [title, f"{how}: {self.variance} variance", self.analysis, f"{facts}, {reference}"]
+
+    def _more_tables(self) -> list[pd.DataFrame]:
+        means = self.ls_means(self._plan.trial.arm, weights="counterfactual")._table()
+        return [pd.concat([means.rename("LS-mean {}".format), self.effects._table().rename("Effect {}".format)])]
+
+    def _panels(self) -> list[fit_plots.Panel]:
+        plan, trial = self._plan, self._plan.trial
+        arms, visits = [f"{trial.arm}={level}" for level in trial.arms], trial.grid.visits
+        completed, observed = (
+            pd.DataFrame(values.T, columns=visits).groupby(trial.arm_of).mean().set_axis(arms)
+            for values in (plan.completed(min(plan.m, 100)).mean(0), trial.grid.y)
+        )
+        return [
+            partial(trial_plots.dropout, table=self.dropout),
+            partial(trial_plots.means, completed=completed, observed=observed, label=trial.formula.fixed.response_text),
+            partial(fit_plots.forest, table=self.effects.tidy(), label="Effect and 95% interval", zero=True),
+        ]
+
+
+def _combined(plan: _Plan, result: ancova.Ancova, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    own, (estimate, cov) = matrix @ plan.analysis.transform, result.at(plan.delta[:, plan.analysis.visit], np)
+    cov = own @ cov @ own.T
+    return own @ estimate, cov, result.freedom(own, np.diagonal(cov))
+
+
+def _result(plan: _Plan) -> SensitivityFit:
+    analysis, grid, result = plan.analysis, plan.trial.grid, plan.analyse()
+    keep, doubts = analysis.hypotheses.keep, plan.parameters()[1]
+    estimates, cov, df = np.full(len(keep), np.nan), np.full((len(keep),) * 2, np.nan), np.full(len(keep), np.nan)
+    estimates[keep], cov[np.ix_(keep, keep)], df[keep] = _combined(plan, result, np.eye(keep.sum()))
+    status = max(plan.imputer.status, Status.UNRELIABLE if doubts else Status.OK)
+    status = status if np.isfinite(result.total).all() else Status.NOT_CONVERGED
+    columns, visit = {}, grid.visits.tolist()[analysis.visit]
+    if result.between is not None:
+        between = np.full(len(keep), np.nan)
+        between[keep] = (analysis.transform @ result.between * analysis.transform).sum(1)
+        share = (1 + 1 / plan.m) * between / np.diagonal(cov)
+        columns = {"fmi": share + (1 - share) * 2 / (df + 3), "mc_error": np.sqrt(between / plan.m)}
+    known = np.append(1.0, plan.delta[:, analysis.visit]) @ plan.known(analysis.visit)
+    return SensitivityFit(
+        title=f"ANCOVA at {grid.visit} {visit} under {plan.assumption}",
+        terms=tuple(analysis.hypotheses.names),
+        status=status_label(status, doubts),
+        notes=(*plan.notes(), *doubts),
+        nobs=analysis.n,
+        analysis=analysis.text,
+        visit=visit,
+        variance=VARIANCES[plan.method],
+        _estimates=estimates,
+        _covariance=cov,
+        _df=df,
+        _columns=columns,
+        _resampler=resampler(plan.imputer, plan.groups, analysis, known),
+        _plan=plan,
+        _ancova=result,
+    )
+
+
+def _checked(trial: Trial, given: dict[str, Any], analysis: Any = None, visit: Any = None) -> dict[str, Any]:
+    """The arguments `given` as fields of a `_Plan`. `analysis` and `visit` stand in for those that are not."""
+    fields, visits = dict(given), trial.grid.visits
+    if "strategy" in given:
+        fields["strategy"] = strategy_code(given["strategy"])
+    if "events" in given:
+        fields["events"] = read_events(trial.grid, given["events"])
+    if "delta" in given:
+        fields["delta"] = read_delta(given["delta"], trial.arms, trial.reference, visits)
+    if "analysis" in given or "visit" in given:
+        analysis, visit = given.get("analysis", analysis), fields.pop("visit", visit)
+        place = len(visits) - 1 if visit is None else position(visits.name, visit, visits)
+        fields["analysis"] = Analysis(trial, trial.default_analysis if analysis is None else analysis, place)
+    return fields
+
+
+def sensitivity(
+    fit: Any,
+    arm: str,
+    reference: Any,
+    strategy: str = "mar",
+    analysis: str | None = None,
+    *,
+    events: Any = None,
+    visit: Any = None,
+    delta: Any = None,
+    method: str = "jackknife",
+    m: int = 500,
+    seed: int = 0,
+    data: Any = None,
+) -> SensitivityFit:
+    """Impute a trial's gaps from the MMRM `fit`, and compare the arms by ANCOVA at `visit`, by default the last.
+
+    `strategy` is ``"mar"``, ``"j2r"`` (jump to the `reference` arm), ``"cr"`` (copy it) or ``"cir"`` (copy its
+    increments). It starts at each dropout, or at the `events`: a table of subjects with the first visit after their
+    event, and optionally a ``strategy`` each. Other gaps are MAR. `analysis` defaults to the arm and the MMRM's
+    baseline covariates; for other columns, pass the MMRM's table as `data`. `delta` is added to the outcomes imputed
+    after an event: a number for the arms other than the reference, or {arm: a number, or {visit: number}}.
+    `method` is ``"jackknife"``, of conditional means, or ``"bayes"``, with `m` imputations and Rubin's rules.
+    """
+    trial = Trial(fit, arm, reference, data)
+    given = {"strategy": strategy, "events": events, "analysis": analysis, "visit": visit, "delta": delta}
+    return _result(_Plan(trial, **_checked(trial, given), method=method, m=m, seed=seed))

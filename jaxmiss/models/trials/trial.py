@@ -1,0 +1,97 @@
+"""The trial behind an MMRM fit: every subject at every visit, in its own arm and in the reference arm."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import InputError, check_choice
+from jaxmiss.kernels.numerics.status import Status
+from jaxmiss.models.mixed.dataset import with_text_names
+from jaxmiss.models.mixed.result import LinearMixedFit
+from jaxmiss.models.trials.grid import Grid, position, quoted, spread
+
+MAX_ARMS = 20
+MAX_CELLS = 100_000_000
+
+
+def _check(fit: Any) -> None:
+    example = "jm.lmm('y ~ base + arm*visit + us(visit | id)', data)"
+    if not isinstance(fit, LinearMixedFit):
+        raise InputError(f"The first argument must be an MMRM fit, such as {example}, not {type(fit).__name__}.")
+    data = fit._problem.data
+    if data.visits is None or data.terms or data.weight is not None:
+        raise InputError(
+            f"Imputation needs a residual structure, and no random effects or weights, as in {example}. "
+            "For random effects, see jm.shared_parameter."
+        )
+    if Status[fit.status.upper()] > Status.UNRELIABLE:
+        raise InputError(f"The MMRM has status {fit.status}, so it cannot impute. {' '.join(fit.notes[-1:])}")
+
+
+def _with_further_columns(frame: pd.DataFrame, data: Any, labels: list[str]) -> pd.DataFrame:
+    more = with_text_names(data)
+    for name in labels:
+        same = name in more and len(more) == len(frame)
+        if not same or not np.array_equal(*(pd.factorize(table[name])[0] for table in (frame, more))):
+            raise InputError("data must be the table that the MMRM was fitted to, with its rows in the same order.")
+    return frame.assign(**{name: more[name].array.copy() for name in more if name not in frame})
+
+
+class Trial:
+    """`own` and `switched` hold the model's columns for the cells of the `grid`, visit by visit."""
+
+    def __init__(self, fit: Any, arm: Any, reference: Any, data: Any) -> None:
+        _check(fit)
+        self.fit, dataset = fit, fit._problem.data
+        self.formula, term = dataset.formula, dataset.visits.term
+        names, frame = list(dataset.frame), dataset.frame
+        if data is not None:
+            frame = _with_further_columns(frame, data, [*term.subject, term.visit])
+        check_choice("arm column", arm, frame.columns)
+        self.arm, self.grid = arm, Grid(frame, dataset.response, term.subject, term.visit, [arm, *names])
+        grid = self.grid
+        if grid.y.size * len(dataset.columns) > MAX_CELLS:
+            raise InputError(
+                f"Subjects x visits x coefficients is {grid.y.size * len(dataset.columns):,}; "
+                f"the limit is {MAX_CELLS:,}."
+            )
+        codes, values, constant = grid.column(arm)
+        used, self.arm_of = np.unique(codes[0], return_inverse=True)
+        self.arms = pd.Index(np.asarray(values, object)[used].tolist(), name=arm)
+        if not constant or not 2 <= len(used) <= MAX_ARMS:
+            cause = f"has {len(used):,} values" if constant else "changes within subjects"
+            raise InputError(f"{arm!r} {cause}. It must give each subject's randomised arm, out of 2 to {MAX_ARMS}.")
+        self.reference = position(f"reference level of {arm}", reference, self.arms)
+        own, switched, self.by_arm = {}, {}, []
+        visits = np.arange(len(grid.visits))[:, None] * len(used)
+        for name in names:
+            codes, values, _ = grid.column(name)
+            other = codes
+            # Whatever the arm and the visit determine, such as a dose or a coded interaction, switches with the arm.
+            if (table := spread(codes, visits + self.arm_of)) is not None:
+                codes, other = table[visits + self.arm_of], table[visits + self.reference + 0 * self.arm_of]
+            grid.refuse_gaps(name, codes < 0)
+            self.by_arm += [name] * (not np.array_equal(codes, other))
+            own[name], switched[name] = values.take(codes.ravel()), values.take(other.ravel())
+        if not set(self.by_arm) & set(self.formula.covariates):
+            raise InputError(f"No term of the MMRM depends on {arm!r}. Add it, as in {arm}*{term.visit}.")
+        self.own, self.switched = pd.DataFrame(own), pd.DataFrame(switched)
+
+    @property
+    def default_analysis(self) -> str:
+        """The response on the arm, as a factor, and on the MMRM's baseline covariates."""
+        fixed, arm = self.formula.fixed, quoted(self.arm)
+        numbered = self.arms.dtype.kind in "fiu" and self.arms.tolist() != [0, 1]
+        response = quoted(fixed.response_text) if fixed.response.kind == "column" else fixed.response_text
+        terms = [f"C({arm})" if numbered else arm, *self.grid.baseline_terms(fixed, self.by_arm)]
+        return f"{response} ~ {' + '.join(terms)}"
+
+    def dropout(self) -> pd.DataFrame:
+        """How many of each arm have an outcome at each visit, have an intermittent gap, or have dropped out."""
+        grid, member = self.grid, 1 * (self.arm_of == np.arange(len(self.arms))[:, None])
+        gone = np.arange(len(grid.visits))[:, None] >= grid.dropout
+        flags = {"subjects": np.ones_like(gone), "observed": grid.seen, "intermittent": ~grid.seen & ~gone}
+        counts = {name: (member @ flag.T).ravel() for name, flag in (flags | {"dropped_out": gone}).items()}
+        table = pd.DataFrame(counts, pd.MultiIndex.from_product([self.arms, grid.visits]))
+        return table.assign(share_dropped_out=table["dropped_out"] / table["subjects"])
