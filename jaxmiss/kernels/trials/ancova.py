@@ -7,7 +7,7 @@ are linear in delta and their covariance is quadratic.
 
 from typing import Any, NamedTuple
 
-from jaxmiss.kernels.missing.pooling import degrees_of_freedom
+from jaxmiss.kernels.missing import pooling
 
 
 class Ancova(NamedTuple):
@@ -15,16 +15,17 @@ class Ancova(NamedTuple):
 
     coefficients: Any  # (1 + D, q)
     total: Any  # (1 + D, q, 1 + D, q): their covariance
-    between: Any = None  # (q, q): of the coefficients over the imputations, if there are several
-    m: int = 1
+    each: Any = None  # (m, q): the outcome's coefficients in each imputation, less their mean
     df: Any = float("inf")  # with complete data
 
-    def freedom(self, contrasts: Any, variance: Any) -> Any:
-        """The degrees of freedom of `contrasts` (..., q) that have this total `variance`."""
-        if self.between is None:
-            return 0 * variance + self.df
-        share = (1 + 1 / self.m) * (contrasts @ self.between * contrasts).sum(-1) / variance
-        return degrees_of_freedom(share, self.m, self.df)
+    def pooled(self, contrasts: Any, variance: Any, xp: Any) -> pooling.Pooled:
+        """Rubin's figures for `contrasts` (q,) or (r, q) that have this total `variance`."""
+        estimates = self.each @ contrasts.T
+        within = variance - (1 + 1 / len(estimates)) * estimates.var(0, ddof=1)
+        return pooling.rubin(estimates, xp.asarray(within)[None], self.df, xp)
+
+    def freedom(self, contrasts: Any, variance: Any, xp: Any) -> Any:
+        return 0 * variance + self.df if self.each is None else self.pooled(contrasts, variance, xp).df
 
     def at(self, delta: Any, xp: Any) -> tuple[Any, Any]:
         """The coefficients and their covariance for `delta` (D,)."""
@@ -58,4 +59,4 @@ def rubin(design: Any, known: Any, completed: Any, df: Any, xp: Any) -> Ancova:
     within = (residuals @ residuals.T + corner * ((spread * spread).sum() - (each * each).sum()) / m) / df
     between = each.T @ each / (m - 1)
     total = xp.einsum("ab,ij->aibj", within, xp.eye(q)) + xp.einsum("ab,ij->aibj", corner * (1 + 1 / m), between)
-    return Ancova(coefficients, total, between, m, df)
+    return Ancova(coefficients, total, each, df)

@@ -24,6 +24,7 @@ from jaxmiss.kernels.numerics.status import Status, require
 
 RIDGE = 1e-9  # per row, so that a coefficient that only the subject left out informs stays finite
 TRAJECTORIES = 8
+LEAST_ACCEPTED = 0.5
 
 
 class Mmrm(NamedTuple):
@@ -117,7 +118,7 @@ def _loglik(model: Mmrm, moments: _Moments, cov: Array, reml: ArrayLike) -> tupl
     k, logdet = linalg.masked_inverse(lax.stop_gradient(own), model.seen)
     k = linalg.materialise(k)
     gram = x @ jnp.einsum("abg,stg->asbt", k, ss).reshape(length * r, -1) @ x.T
-    ridge = RIDGE * (moments.count * model.seen).sum()
+    ridge = RIDGE * (moments.count * model.seen).sum() / model.variance
     c, restricted = linalg.inverse(gram + ridge * np.eye(p))
     side = x @ jnp.einsum("abg,sbg->as", k, sy).reshape(-1)
     beta = (c * side).sum(1)

@@ -51,6 +51,13 @@ def spread(codes: np.ndarray, key: np.ndarray) -> np.ndarray | None:
     return table if np.array_equal(table[key[known]], codes[known]) else None
 
 
+def padded(values: np.ndarray, size: int = 0) -> np.ndarray:
+    """With zeros along the last axis, to `size` or to a size that similar trials share."""
+    result = np.zeros((*values.shape[:-1], size or frames.bucket(values.shape[-1])), values.dtype)
+    result[..., : values.shape[-1]] = values
+    return result
+
+
 def quoted(name: str) -> str:
     return name if name.isidentifier() else f"`{name}`"
 

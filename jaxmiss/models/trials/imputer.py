@@ -15,12 +15,11 @@ from jaxmiss.kernels.trials import refits, strategies
 from jaxmiss.kernels.trials.refits import Mmrm, Parameters
 from jaxmiss.models.mixed.dataset import Dataset
 from jaxmiss.models.mixed.problem import Estimate, Problem
+from jaxmiss.models.trials.grid import padded
 from jaxmiss.models.trials.trial import Trial
 from jaxmiss.tables.formula.model_frame import independent
-from jaxmiss.tables.frames import bucket
 
 MAX_CELLS = 200_000_000
-LEAST_ACCEPTED = 0.5
 
 
 def _packed(parameters: Parameters) -> Array:
@@ -65,18 +64,11 @@ def _expected(key: Array, item: Array, shared: tuple[Any, ...]) -> Array:
     return strategies.complete(model, events, _unpacked(model, item), visit)
 
 
-def padded(values: np.ndarray, size: int = 0) -> np.ndarray:
-    """With zeros along the last axis, to `size` or to a size that similar trials share."""
-    result = np.zeros((*values.shape[:-1], size or bucket(values.shape[-1])), values.dtype)
-    result[..., : values.shape[-1]] = values
-    return result
-
-
 def _groups(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct columns of `keys` (k, N), padded, and each subject's. The padding's key is all zeros."""
     keys = np.ascontiguousarray(np.vstack([padded(keys).T, np.zeros(len(keys))]), np.int16)
     _, first, group = np.unique(keys.view(f"V{2 * keys.shape[1]}")[:, 0], return_index=True, return_inverse=True)
-    step = max(8, (1 << len(first).bit_length()) // 8)
+    step = max(16, (1 << len(first).bit_length()) // 8)
     return padded(keys[first].T.astype(np.int32), -(-len(first) // step) * step), group[:-1].astype(np.int32)
 
 
@@ -206,7 +198,7 @@ class Imputer:
         """m draws of the parameters, and why they are unreliable if they are."""
         if (m, seed) not in self._refits:
             parameters, accepted = self._run(_Draw(self.structure), self.model, np.arange(m), self.cells(), seed)
-            poor = accepted.mean() < LEAST_ACCEPTED or not np.isfinite(parameters).all()
+            poor = accepted.mean() < refits.LEAST_ACCEPTED or not np.isfinite(parameters).all()
             doubt = (
                 f"The sampler accepted {accepted.mean():.0%} of its proposals: the covariance has too many "
                 "parameters for so few subjects. Choose a simpler one."

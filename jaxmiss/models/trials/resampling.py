@@ -14,7 +14,8 @@ from jaxmiss.kernels.numerics.status import Status, require
 from jaxmiss.kernels.trials import refits, strategies
 from jaxmiss.models.bootstrap import Resampler
 from jaxmiss.models.trials.analysis import Analysis
-from jaxmiss.models.trials.imputer import Imputer, padded
+from jaxmiss.models.trials.grid import padded
+from jaxmiss.models.trials.imputer import Imputer
 
 
 class _Settings(NamedTuple):

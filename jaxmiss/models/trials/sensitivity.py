@@ -272,7 +272,7 @@ class SensitivityFit(FormulaFit):
 def _combined(plan: _Plan, result: ancova.Ancova, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     own, (estimate, cov) = matrix @ plan.analysis.transform, result.at(plan.delta[:, plan.analysis.visit], np)
     cov = own @ cov @ own.T
-    return own @ estimate, cov, result.freedom(own, np.diagonal(cov))
+    return own @ estimate, cov, result.freedom(own, np.diagonal(cov), np)
 
 
 def _result(plan: _Plan) -> SensitivityFit:
@@ -283,11 +283,10 @@ def _result(plan: _Plan) -> SensitivityFit:
     status = max(plan.imputer.status, Status.UNRELIABLE if doubts else Status.OK)
     status = status if np.isfinite(result.total).all() else Status.NOT_CONVERGED
     columns, visit = {}, grid.visits.tolist()[analysis.visit]
-    if result.between is not None:
-        between = np.full(len(keep), np.nan)
-        between[keep] = (analysis.transform @ result.between * analysis.transform).sum(1)
-        share = (1 + 1 / plan.m) * between / np.diagonal(cov)
-        columns = {"fmi": share + (1 - share) * 2 / (df + 3), "mc_error": np.sqrt(between / plan.m)}
+    if result.each is not None:
+        pooled = result.pooled(analysis.transform, np.diagonal(cov)[keep], np)
+        for name in ("within", "between", "fmi", "mc_error"):
+            columns[name] = np.where(keep, getattr(pooled, name)[keep.cumsum() - 1], np.nan)
     known = np.append(1.0, plan.delta[:, analysis.visit]) @ plan.known(analysis.visit)
     return SensitivityFit(
         title=f"ANCOVA at {grid.visit} {visit} under {plan.assumption}",

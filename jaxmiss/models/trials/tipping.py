@@ -92,7 +92,7 @@ class Surface:
         """The estimate, its variance and its degrees of freedom."""
         weights = np.stack(np.broadcast_arrays(1.0, reference, other), -1)
         variance = (weights @ self._cov * weights).sum(-1)
-        return weights @ self._slopes, variance, self._ancova.freedom(self._contrast, variance)
+        return weights @ self._slopes, variance, self._ancova.freedom(self._contrast, variance, np)
 
     def boundary(self, reference: np.ndarray, alpha: float) -> np.ndarray:
         """The root nearest zero of estimate^2 = t^2 variance, which is a quadratic once t has settled."""
@@ -100,7 +100,7 @@ class Surface:
 
         (estimate, variance, df), slope, cov = self.at(reference, 0.0), self._slopes[2], self._cov
         with np.errstate(all="ignore"):
-            for _ in range(1 if self._ancova.between is None else 12):
+            for _ in range(1 if self._ancova.each is None else 12):
                 t2 = stdtrit(df, 1 - alpha / 2) ** 2
                 a, b = slope**2 - t2 * cov[2, 2], slope * estimate - t2 * (cov[0, 2] + reference * cov[1, 2])
                 roots = (-b + np.array([[-1], [1]]) * np.sqrt(b * b - a * (estimate**2 - t2 * variance))) / a

@@ -1,0 +1,174 @@
+"""A shared-parameter model: a linear mixed model whose random effects b also move the hazard of dropping out.
+
+    y = X beta + Z b + e,        logit P(leave at visit j | still there) = alpha_j + w_j' eta + s,
+    s = sum_k gamma_k b_k / sd(b_k).
+
+Given y, the effects are normal, and so is s. A subject's likelihood is therefore the mixed model's density of y times
+an integral over s alone, however many effects there are.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxmiss.kernels.mixed.components import Units, components
+from jaxmiss.kernels.mixed.model import Model
+from jaxmiss.kernels.numerics import linalg
+from jaxmiss.kernels.numerics.gaussian import LOG_2PI
+from jaxmiss.kernels.numerics.mapping import map_in_batches
+from jaxmiss.kernels.numerics.optimize import Curvature, newton
+from jaxmiss.kernels.numerics.quadrature import Integrand, Rule, adapt, log_integrals
+from jaxmiss.kernels.numerics.status import Status, require
+
+NODES = 9
+STRONGEST = 15.0  # an association at which dropout is all but a function of the effects
+STEP = 1e-6  # of the differences of the exact gradient that make the Hessian
+CELLS_AT_ONCE = 1 << 16
+
+
+class Subjects(NamedTuple):
+    """N subjects at L visits, with columns of moderate size. Padding is neither seen nor at risk."""
+
+    x: Any  # (p, L, N), finite, as all are
+    z: Any  # (q, L, N): the terms' effects, one after the other
+    y: Any  # (L, N)
+    seen: Any  # (L, N)
+    w: Any  # (h, L, N): the hazard's covariates, without a constant
+    at_risk: Any  # (L, N): up to the visit of leaving
+    leaves: Any  # (L, N): that visit, which is the first after the last outcome
+
+
+class SharedFit(NamedTuple):
+    """`x` is (beta, the Cholesky factors of the effects' covariance, log sigma^2, alpha, eta, gamma)."""
+
+    x: Array
+    cov: Array  # zero for what is not `free`
+    free: Array  # false for a fixed association, and for the hazard at a visit where nobody leaves
+    components: Array  # the variances and correlations
+    errors: Array
+    llf: Array
+    evaluations: Array
+    status: Array
+
+
+def risk(seen: Any, real: Any = True) -> tuple[Any, Any]:
+    """`at_risk` and `leaves`, in NumPy or JAX, for the subjects that are `real`. An intermittent gap is no dropout,
+    and nobody is at risk at a visit where nobody leaves, since the hazard's estimate there is zero.
+    """
+    visits = np.arange(len(seen))[:, None]
+    first = ((visits + 1) * seen).max(0)
+    leaves = (visits == first) & real
+    return (visits <= first) & real & leaves.any(1)[:, None], leaves
+
+
+def parts(model: Model, subjects: Subjects) -> list[slice]:
+    """Where beta, the factors with log sigma^2, alpha, eta and gamma lie in `SharedFit.x`."""
+    stops = np.cumsum([0, len(subjects.x), model.k + 1, len(subjects.y), len(subjects.w), model.q]).tolist()
+    return list(map(slice, stops, stops[1:]))
+
+
+@jax.custom_jvp
+def _log_product(odds: Array) -> Array:
+    """The sum of log(1 + odds) over the visits, for the price of one logarithm."""
+    return jnp.log((1 + odds).prod(0))
+
+
+_log_product.defjvps(lambda tangent, _, odds: (tangent / (1 + odds)).sum(0))
+
+
+@dataclass(frozen=True)
+class _Hazard(Integrand):
+    """`local` is each visit's odds of leaving at the mean of s, and the sd of s. `data` is whether the subject left."""
+
+    def log_density(self, local: Any, data: Any, u: Array) -> Array:
+        return data * local[1] * u[0] - _log_product(local[0] * jnp.exp(local[1] * u))
+
+    def _staying(self, local: Any, u: Array) -> Array:
+        return 1 / (1 + local[0] * jnp.exp(local[1] * u))
+
+    def score(self, local: Any, data: Any, u: Array) -> Array:
+        return local[1] * (data - (1 - self._staying(local, u)).sum(0))[None]
+
+    def information(self, local: Any, data: Any, u: Array) -> Array:
+        staying = self._staying(local, u)
+        return local[1] ** 2 * (staying * (1 - staying)).sum(0)[None, None]
+
+
+def loglik(model: Model, subjects: Subjects, units: Units, rule: Rule, x: Array) -> Array:
+    """The joint log-likelihood of the outcomes and the dropout times."""
+    (beta, theta, alpha, eta, gamma), z = (x[part] for part in parts(model, subjects)), subjects.z * subjects.seen
+    factors, precision = model.factors(theta), jnp.exp(-theta[-1])
+    own = jax.scipy.linalg.block_diag(*(basis @ f for basis, f in zip(units.effects, factors, strict=True)))
+    loading = (gamma * jax.lax.rsqrt((own * own).sum(1) + 1e-300)) @ own
+    factor = jax.scipy.linalg.block_diag(*factors)[..., None]
+    residual = subjects.seen * (subjects.y - jnp.tensordot(beta, subjects.x, 1))
+    crossed = linalg.product(factor.swapaxes(0, 1), linalg.product((z[:, None] * z).sum(2), factor))
+    cov, logdet = linalg.inverse(precision * crossed + np.eye(model.q)[..., None])
+    pull = precision * linalg.apply(factor.swapaxes(0, 1), (z * residual).sum(1))
+    mean = linalg.apply(cov, pull)
+    quadratic = precision * (residual * residual).sum() - (pull * mean).sum()
+    outcomes = -(subjects.seen.sum() * (LOG_2PI + theta[-1]) + logdet.sum() + quadratic) / 2
+    logit = alpha[:, None] + jnp.tensordot(eta, subjects.w, 1) + loading @ mean
+    # The integral is smooth in the variance of s, but the root is not at zero.
+    sd = jnp.sqrt(loading @ linalg.apply(cov, loading[:, None]) + 1e-11)
+    local, left = linalg.materialise((subjects.at_risk * jnp.exp(logit), sd)), 1.0 * subjects.leaves.any(0)
+    at = adapt(_Hazard(), local, left, jnp.zeros((1, len(sd))))
+    return outcomes + (subjects.leaves * logit).sum() + log_integrals(_Hazard(), local, left, at, rule).sum()
+
+
+def first_guess(model: Model, subjects: Subjects, xp: Any = jnp) -> Any:
+    """For a y of mean 0 and variance 1, and orthonormal z: the hazards observed, and no association."""
+    left, stayed = subjects.leaves.sum(1), (subjects.at_risk & ~subjects.leaves).sum(1)
+    outcome = np.r_[np.zeros(len(subjects.x)), model.start * np.sqrt(0.6 / model.q), np.log(0.4)]
+    return xp.concatenate([outcome, xp.log((left + 0.5) / (stayed + 0.5)), np.zeros(len(subjects.w) + model.q)])
+
+
+@partial(jax.jit, static_argnames="model")
+def fit_shared(
+    model: Model,
+    subjects: Subjects,
+    units: Units,
+    rule: Rule,
+    association: Array,
+    start: Array | None = None,
+    tolerance: ArrayLike = 1e-10,
+) -> SharedFit:
+    """Maximise `loglik`. `association` (q,) fixes gamma, and is NaN where it is to be estimated."""
+    _, theta, alpha, eta, gamma = parts(model, subjects)
+    x, dropouts = first_guess(model, subjects) if start is None else start, subjects.leaves.sum()
+    x = x.at[gamma].set(jnp.where(jnp.isnan(association), x[gamma], association))
+    hazards = jnp.append(np.ones(len(subjects.w), bool), jnp.isnan(association)) & (dropouts > 0)
+    free = jnp.concatenate([np.ones(alpha.start, bool), subjects.leaves.any(1), hazards])
+    floor = jnp.where(np.arange(len(x)) < alpha.start, 0.1 * subjects.seen.any(0).sum(), 0.01)
+    shifts, lanes = STEP * np.eye(len(x) + 1, len(x), -1), max(1, CELLS_AT_ONCE // subjects.y.size)
+
+    def evaluate(x: Array) -> Curvature:
+        both = jax.value_and_grad(partial(loglik, model, subjects, units, rule))
+        values, gradients = map_in_batches(both, x + shifts, lanes)
+        slopes = (gradients[0] - gradients[1:]) / STEP
+        information = linalg.restrict((slopes + slopes.T) / 2, free)
+        metric = jnp.diag(jnp.abs(jnp.diagonal(information)) + floor)
+        return Curvature(values[0], jnp.where(free, gradients[0], 0.0), information, metric)
+
+    def runs_away(x: Array, *_: Array) -> Array:
+        return (free[gamma] & (jnp.abs(x[gamma]) > STRONGEST)).any() | (x[theta.stop - 1] < -25)
+
+    found = newton(evaluate, x, runs_away, tolerance=tolerance, max_evaluations=100, damping=0.5)
+    x, cov = found.x, jnp.where(free[:, None] & free, found.cov, 0.0)
+
+    def variances(own: Array) -> tuple[Array, Array]:
+        return (components(model, units, jnp.append(own[:-1] * jnp.exp(-own[-1] / 2), own[-1])),) * 2
+
+    jacobian, values = jax.jacfwd(variances, has_aux=True)(x[theta])
+    errors = jnp.sqrt((jacobian @ cov[theta, theta] * jacobian).sum(1))
+    vanishes = (model.is_pivot & (x[theta][:-1] ** 2 < 1e-7 * jnp.exp(x[theta][-1]))).any()
+    status = require(~vanishes & (jnp.diagonal(cov)[alpha.start : eta.stop] < 1e4).all(), Status.BOUNDARY)
+    status = require(found.converged | found.abandoned, Status.NOT_CONVERGED, status)
+    status = require(~found.abandoned & ~(jnp.diagonal(cov)[gamma] > 1e4).any(), Status.NOT_IDENTIFIED, status)
+    return SharedFit(x, cov, free, values, errors, found.at.value, found.evaluations, status)

@@ -1,0 +1,268 @@
+"""``jm.shared_parameter``."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import InputError, check_between, check_choice, check_integer, listing
+from jaxmiss.kernels.numerics.quadrature import MAX_NODES
+from jaxmiss.kernels.numerics.status import Status
+from jaxmiss.kernels.trials.shared import NODES, STRONGEST, SharedFit
+from jaxmiss.models.contrasts import FormulaFit
+from jaxmiss.models.fit import Fit, status_label, warn
+from jaxmiss.models.hypotheses import Hypotheses
+from jaxmiss.models.hypothesis import TestResult, f_tail
+from jaxmiss.models.mixed.dataset import with_text_names
+from jaxmiss.models.trials.joint import Joint
+from jaxmiss.models.trials.tipping import read_grid
+from jaxmiss.report import fit_plots, text, trial_plots
+
+MAX_FITS = 2500
+DEFAULT_GRID = np.linspace(-2, 2, 17)
+
+
+def read_association(effects: list[str], given: Any) -> np.ndarray:
+    """The fixed values, and NaN where one is to be estimated."""
+    if given is None:
+        return np.full(len(effects), np.nan)
+    values = np.zeros(len(effects))
+    for name, value in given.items() if isinstance(given, Mapping) else [(effects[-1], given)]:
+        check_choice("random effect", name, effects)
+        estimated = isinstance(value, str) and value == "estimate"
+        values[effects.index(name)] = (
+            np.nan if estimated else check_between("association", value, -STRONGEST, STRONGEST)
+        )
+    return values
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AssociationGrid:
+    """One contrast under each fixed association."""
+
+    title: str
+    term: str
+    _table: pd.DataFrame
+
+    def tidy(self) -> pd.DataFrame:
+        """The contrast's figures, `llf`, its `deviance` from the grid's best, and `status`, by association."""
+        return self._table.copy()
+
+    def _shown(self) -> pd.DataFrame:
+        table = self._table.drop(columns="llf")
+        points = table.index.to_frame(index=False).to_dict("records")
+        return table.set_axis([", ".join(f"{name}: {value:.4g}" for name, value in p.items()) for p in points])
+
+    def summary(self) -> text.Summary:
+        return text.Summary(text.as_text([self.title], self._shown(), ()))
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return text.as_html([self.title], self._shown(), ())
+
+    def plot(self) -> Any:
+        """The contrast, and how much worse than the best each association fits."""
+        deviance = self._table["deviance"].to_frame("estimate")
+        tables = (self._table, f"{self.term} and 95% interval"), (deviance, "Deviance from the best fit")
+        return fit_plots.figure(self.title, [partial(trial_plots.association, table=t, label=y) for t, y in tables])
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SharedParameterFit(FormulaFit):
+    """`params` holds the outcome's fixed effects, and `llf` the joint log-likelihood of outcomes and dropout."""
+
+    formula: str
+    _joint_model: Joint
+    _fit: SharedFit
+    _association: np.ndarray
+
+    @property
+    def _hypotheses(self) -> Hypotheses:
+        return self._joint_model.problem.hypotheses
+
+    def _part(self, title: str, names: list[str], values: np.ndarray, cov: np.ndarray) -> Fit:
+        valid = Status[self.status.upper()] <= Status.UNRELIABLE
+        known = valid & (np.diagonal(cov) > 0)
+        cov = np.where(known[:, None] & known, cov, np.nan)
+        return Fit(title=title, terms=tuple(names), status=self.status, _estimates=values, _covariance=cov)
+
+    @cached_property
+    def association(self) -> Fit:
+        """The log odds ratio of dropping out per standard deviation of each random effect. Fixed ones have no error."""
+        joint, fit, part = self._joint_model, self._fit, self._joint_model.parts[4]
+        values = np.where(fit.free[part], fit.x[part], self._association)
+        return self._part("Association of dropout with the random effects", joint.effects, values, fit.cov[part, part])
+
+    @cached_property
+    def hazard(self) -> Fit:
+        """The log odds of dropping out at each visit where some do, and the log odds ratios of the covariates."""
+        joint, fit = self._joint_model, self._fit
+        part = slice(joint.parts[2].start, joint.parts[3].stop)
+        rows, names = joint.hazard[fit.free[part]], np.array(joint.hazard_names)[fit.free[part]].tolist()
+        return self._part("Hazard of dropout", names, rows @ fit.x[part], rows @ fit.cov[part, part] @ rows.T)
+
+    @property
+    def components(self) -> pd.DataFrame:
+        """The variances, each with its root `sd`, and the correlations."""
+        names, values = self._joint_model.problem.shown_components, self._fit.components
+        sd = np.sqrt(np.where([name.startswith("var") for name in names], values, np.nan))
+        errors = self._fit.errors if self._fit.status <= Status.UNRELIABLE else np.nan
+        return pd.DataFrame({"estimate": values, "std_error": errors, "sd": sd}, pd.Index(names, name="component"))
+
+    def predict(self, data: Any = None) -> pd.Series:
+        """Each row's mean from the fixed effects, had nobody dropped out. A row that lacks a covariate gives NaN."""
+        dataset, keep = self._joint_model.problem.data, self._joint_model.problem.keep
+        frame = dataset.frame if data is None else with_text_names(data)
+        values = dataset.coder(frame, dataset.formula.covariates)
+        encoded, known = dataset.encode(values, len(frame)), ~np.isnan(sum(values.values(), np.zeros(len(frame))))
+        mean = self._estimates[keep] @ encoded.x[keep] + encoded.offset
+        return pd.Series(
+            np.where(known & self._hypotheses.estimable(encoded.x.T), mean, np.nan), frame.index, name="prediction"
+        )
+
+    def association_test(self) -> TestResult:
+        """The likelihood-ratio test that the associations estimated are zero."""
+        estimated = self._fit.free[self._joint_model.parts[4]]
+        if not estimated.any():
+            raise InputError("The fit estimates no association, so there is none to test.")
+        null = self._joint_model.fit(np.nan_to_num(self._association))
+        statistic, df = max(2 * float(self._fit.llf - null.llf), 0.0), int(estimated.sum())
+        status, note = (
+            Status(int(max(self._fit.status, null.status))).label,
+            "It rests on the effects being normal and on the form of the hazard, and is no test of MAR.",
+        )
+        return TestResult(
+            "Likelihood-ratio test of no association",
+            statistic,
+            df,
+            f_tail(statistic / df, df, np.inf),
+            status,
+            (note,),
+        )
+
+    def grid(self, association: Any = None, contrast: Any = None) -> AssociationGrid:
+        """Refit with each of these values as `association`: a list, or {effect: a list or "estimate"} for every
+        combination. The default runs from -2 to 2. `contrast` defaults to the last coefficient.
+        """
+        joint, hypotheses = self._joint_model, self._hypotheses
+        matrix = hypotheses.parse(np.array(self.terms)[hypotheses.keep].tolist()[-1] if contrast is None else contrast)
+        if len(matrix) != 1 or not hypotheses.estimable(matrix.to_numpy())[0]:
+            raise InputError("The grid needs one estimable contrast.")
+        if not isinstance(association, Mapping):
+            association = {joint.effects[-1]: DEFAULT_GRID if association is None else association}
+        axes = {
+            name: read_grid("association", v, MAX_FITS) for name, v in association.items() if not isinstance(v, str)
+        }
+        if not axes:
+            raise InputError(f"The grid needs values for some effect, as in {{{joint.effects[-1]!r}: [-1, 0, 1]}}.")
+        if (count := np.prod([float(len(values)) for values in axes.values()])) > MAX_FITS:
+            raise InputError(f"The grid has {count:,.0f} points; the limit is {MAX_FITS:,}.")
+        points = [
+            read_association(joint.effects, {**association, **dict(zip(axes, p, strict=True))})
+            for p in itertools.product(*axes.values())
+        ]
+        weights, rows = matrix.to_numpy()[0, hypotheses.keep], []
+        start = self._fit.x if self._fit.status == Status.OK else None
+        for point in points:
+            fit = joint.fit(point, start)
+            (beta, cov), valid = joint.coefficients(fit), np.where(fit.status <= Status.UNRELIABLE, 1.0, np.nan)
+            rows.append((*valid * np.array([weights @ beta, weights @ cov @ weights, joint.llf(fit)]), fit.status))
+        estimates, variances, llf, status = np.transpose(rows)
+        if failed := int(np.isnan(estimates).sum()):
+            warn(f"{failed} of the grid's {len(rows)} fits failed, and their rows are NaN.")
+        table = Fit(title="", terms=("",) * len(rows), status="ok", _estimates=estimates, _covariance=variances).tidy()
+        table = table.drop(columns="df").assign(
+            llf=llf, deviance=2 * (np.fmax.reduce(llf) - llf), status=[Status(int(code)).label for code in status]
+        )
+        index = pd.MultiIndex.from_product(list(axes.values()), names=list(axes))
+        title = f"{matrix.index[0]} by the association of dropout with {' and '.join(axes)}"
+        return AssociationGrid(title, matrix.index[0], table.set_axis(index if len(axes) > 1 else index.levels[0]))
+
+    def _facts(self) -> dict[str, Any]:
+        joint = self._joint_model
+        counts = {"subjects": len(joint.grid.subjects), "dropouts": int(joint.subjects.leaves.sum())}
+        return {"rows": self.nobs} | counts | super()._facts()
+
+    def _heading(self) -> list[str]:
+        title, facts = super()._heading()
+        return [title, f"{self.formula}; dropout ~ {self._joint_model.dropout}", facts]
+
+    def _dropout_table(self) -> pd.DataFrame:
+        tables = [
+            self.association._table().rename("per SD of {}".format),
+            self.hazard._table().rename("dropout {}".format),
+        ]
+        return pd.concat(tables).drop(columns="df", errors="ignore").rename_axis("dropout term")
+
+    def _more_tables(self) -> list[pd.DataFrame]:
+        return [self.components, self._dropout_table()]
+
+    def _panels(self) -> list[fit_plots.Panel]:
+        table = self.tidy()
+        tables = {
+            "Fixed effects and 95% intervals": table.drop("Intercept", errors="ignore") if len(table) > 1 else table,
+            "Log odds of dropout and 95% intervals": self._dropout_table(),
+        }
+        return [partial(fit_plots.forest, table=table, label=label, zero=True) for label, table in tables.items()]
+
+
+def _advice(joint: Joint, fit: SharedFit) -> list[str]:
+    if fit.status == Status.BOUNDARY:
+        part = slice(joint.parts[2].start, joint.parts[3].stop)
+        loose = (joint.hazard @ fit.cov[part, part] * joint.hazard).sum(1) > 1e3 * (joint.hazard**2).sum(1)
+        names = np.array(joint.hazard_names)[loose].tolist()
+        edge = (
+            f"Some group has no dropouts, so the hazard's {listing(names)} run off" if names else "A variance is zero"
+        )
+        return [f"{edge}. The fixed effects are valid."]
+    if fit.status <= Status.UNRELIABLE:
+        return []
+    cause = "No maximum was found" if fit.status == Status.NOT_CONVERGED else "The data do not determine the model"
+    return [f"{cause}. Fix the association and vary it with grid(), or choose fewer random effects."]
+
+
+def shared_parameter(
+    formula: str,
+    data: Any,
+    *,
+    visit: str | None = None,
+    dropout: str | None = None,
+    association: Any = None,
+    nodes: int = NODES,
+) -> SharedParameterFit:
+    """A mixed model, such as ``y ~ t*arm + (t | id)``, fitted jointly with a hazard of dropout that shares its effects.
+
+    A subject drops out at the first `visit` after its last outcome; the column defaults to the random slope's. The
+    hazard has a constant for each visit and the terms `dropout`, by default the formula's baseline covariates.
+    `association` is the log odds ratio of dropout per standard deviation of a random effect. By default all are
+    estimated. A number fixes that of the last effect, and {effect: a number or "estimate"} those it names; the rest
+    are then zero. `nodes` is the number of adaptive Gauss-Hermite nodes.
+    """
+    joint = Joint(formula, data, visit, dropout, check_integer("nodes", nodes, 1, MAX_NODES))
+    fixed = read_association(joint.effects, association)
+    fit, keep = joint.fit(fixed), joint.problem.keep
+    estimates, cov = np.full(len(keep), np.nan), np.full((len(keep),) * 2, np.nan)
+    estimates[keep], cov[np.ix_(keep, keep)] = joint.coefficients(fit)
+    advice = _advice(joint, fit)
+    return SharedParameterFit(
+        title="Shared-parameter model by ML",
+        terms=tuple(joint.problem.hypotheses.names),
+        status=status_label(fit.status, advice),
+        notes=(*joint.notes, *advice),
+        nobs=joint.problem.data.n,
+        llf=joint.llf(fit),
+        formula=formula,
+        _estimates=estimates,
+        _covariance=cov if fit.status <= Status.UNRELIABLE else np.nan * cov,
+        _free_parameters=int(fit.free.sum()),
+        _resampler=joint.resampler(fixed, fit),
+        _joint_model=joint,
+        _fit=fit,
+        _association=fixed,
+    )

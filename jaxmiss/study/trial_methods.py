@@ -1,0 +1,165 @@
+"""The study methods for dropout that may not be at random."""
+
+from typing import Annotated, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from pydantic import Field
+
+from jaxmiss.errors import InputError
+from jaxmiss.kernels.estimands import Estimates
+from jaxmiss.kernels.mixed.fitting import BATCH_TOLERANCE, MixedFit, fit_lmm
+from jaxmiss.kernels.numerics import linalg
+from jaxmiss.kernels.numerics.quadrature import MAX_NODES, hermite_rule
+from jaxmiss.kernels.trials import shared
+from jaxmiss.kernels.trials.reference_based import LANES, patterns, reference_based
+from jaxmiss.kernels.trials.refits import Mmrm
+from jaxmiss.kernels.trials.strategies import STRATEGIES, Events
+from jaxmiss.models.trials.shared import read_association
+from jaxmiss.study.longitudinal import ARM, BASE
+from jaxmiss.study.method import Design, Method, Sample
+from jaxmiss.study.mixed_methods import LMM, LongFormula, long_formula, trial_of
+from jaxmiss.study.schema import Number
+
+# Every curve in (arm, base) that a formula makes is told apart at these points.
+_ARMS, _BASES = np.repeat([0.0, 1.0], 32), np.tile(np.linspace(-3.1, 3.2, 32), 2)
+
+
+def _standardised(x: Array, y: Array, seen: Array) -> tuple[Array, Array, Array]:
+    """The least-squares coefficients, the residuals' root mean square, and the residuals divided by it."""
+    used = x * seen
+    beta = linalg.inverse(jnp.tensordot(used, x, ((1, 2), (1, 2))))[0] @ jnp.tensordot(used, y, 2)
+    residual = seen * (y - jnp.tensordot(beta, x, 1))
+    scale = jnp.sqrt((residual * residual).sum() / seen.sum())
+    return beta, scale, residual / scale
+
+
+class _TrialMethod(Method):
+    families = ("longitudinal",)
+
+    def __hash__(self) -> int:
+        """Equal methods share compiled code, also with lists and tables among their options."""
+        return hash(self.name)
+
+
+class MissingAtRandom(_TrialMethod):
+    """The MMRM imputes from each dropout on, and ANCOVA on arm and base compares the arms at one visit."""
+
+    name = "mar"
+    formula: str = "y ~ base*visit + arm*visit + us(visit | id)"
+    inference: Literal["jackknife", "bayes"] = "jackknife"
+    m: Annotated[int, Field(ge=2, le=10_000)] = 50
+    visit: Annotated[int, Field(ge=1)] | None = None
+    delta: Number | Annotated[list[Number], Field(min_length=2, max_length=2)] = 0.0
+
+    def bound(self, design: Design) -> LongFormula:
+        bound = long_formula(self.formula, trial_of(design))
+        if bound.model.residual is None or bound.model.inner or "arm" not in bound.problem.data.formula.covariates:
+            raise InputError(f"{self.name} needs a formula with arm, a residual structure and no random effects.")
+        if (self.visit or 1) > len(bound.trial.times):
+            raise InputError(f"{self.name} cannot analyse visit {self.visit} of {len(bound.trial.times)}.")
+        return bound
+
+    def terms(self, design: Design) -> list[str]:
+        return [f"effect[{self.visit or len(self.bound(design).trial.times)}]"]
+
+    def _patterns(self, design: Design) -> int:
+        """How many there can be."""
+        structure, count = self.bound(design).model.residual, len(design.amputed)
+        assert structure is not None
+        return min(design.n, structure.arms * (count + 1 if design.monotone else 2**count))
+
+    def _arrays(self, observed: Array, design: Design) -> tuple[Mmrm, Events, MixedFit]:
+        bound, arm, base = self.bound(design), observed[:, ARM], observed[:, BASE]
+        rows, (p, length, _) = bound.rows(observed), (typical := bound.columns(_ARMS, _BASES, np)[0]).shape
+        fit, strategy = fit_lmm(bound.model, rows, tolerance=BATCH_TOLERANCE), STRATEGIES.index(self.name)
+        both = np.vstack([typical, bound.columns(0 * _ARMS, _BASES, np)[0]]).reshape(2 * p * length, -1)
+        left, values, _ = np.linalg.svd(both, full_matrices=False)
+        basis = left[:, values > 1e-9 * values[0]]
+        columns = jnp.vstack([rows.x, bound.columns(0 * arm, base)[0]]).reshape(len(basis), -1)
+        x, matrix = basis.reshape(2, p, length, -1), (arm * (bound.model.residual.arms - 1)).astype(int)  # type: ignore[union-attr]
+        member, group = patterns(rows.weight, matrix, self._patterns(design))
+        seen, own, times = rows.weight[:, member], matrix[member], np.unique(bound.problem.arrays.schedule.visit)  # type: ignore[union-attr]
+        # The refits lose no digits to a large mean if they start from the fit's residuals.
+        y = rows.weight * (rows.y - jnp.tensordot(fit.beta, rows.x, 1))
+        model = Mmrm(x[0], basis.T @ columns, y, group, seen, own, times, 1.0, fit.theta, fit.variance, fit.cov_theta)
+        first, shift = (seen * np.arange(1, length + 1)[:, None]).max(0), jnp.tensordot(fit.beta, x[1] - x[0], 1)
+        events = Events(x[1], shift, group, seen, first, jnp.full(len(own), strategy), own, own * (strategy == 0))
+        return model, events, fit
+
+    def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
+        (model, events, fit), arm = self._arrays(sample.observed, design), sample.observed[:, ARM]
+        visit, structure = (self.visit or len(model.y)) - 1, self.bound(design).model.residual
+        columns = jnp.stack([arm, sample.observed[:, BASE], jnp.ones_like(arm)])
+        transform = linalg.cholesky(linalg.inverse(columns @ columns.T)[0])
+        delta = self.delta if isinstance(self.delta, list) else [0.0, self.delta]
+        moved = (events.first[events.group] <= visit) * jnp.where(arm == 1, delta[1], delta[0])
+        known = fit.beta @ model.x[:, visit] @ model.features + moved
+        m = self.m * (self.inference == "bayes")
+        result, status = reference_based(key, structure, model, events, visit, transform.T @ columns, known[None], m)
+        estimate, cov = result.at(jnp.zeros(0), jnp)
+        variance = (transform[:1] @ cov * transform[:1]).sum(1)
+        df = result.freedom(transform[:1], variance, jnp)
+        return Estimates(transform[:1] @ estimate, jnp.sqrt(variance), df, jnp.maximum(status, fit.status))
+
+    def cells(self, design: Design) -> int:
+        length = len(self.bound(design).trial.times)
+        return LANES * (12 * self._patterns(design) * length**2 + 30 * length**2) + 30 * design.n * length**2
+
+
+class JumpToReference(MissingAtRandom):
+    name = "j2r"
+
+
+class CopyReference(MissingAtRandom):
+    name = "cr"
+
+
+class CopyIncrements(MissingAtRandom):
+    name = "cir"
+
+
+class SharedParameter(_TrialMethod):
+    """By default the data's own random effects, a line for each arm, and a hazard that depends on the arm."""
+
+    name = "shared_parameter"
+    formula: str | None = None
+    dropout: list[Literal["arm", "base"]] = Field(["arm"])
+    association: float | dict[str, float | Literal["estimate"]] | None = None
+    nodes: Annotated[int, Field(ge=1, le=MAX_NODES)] = shared.NODES
+
+    def bound(self, design: Design) -> tuple[LongFormula, np.ndarray]:
+        bound = LMM(formula=self.formula).bound(design)
+        if bound.model.residual is not None or not bound.model.inner:
+            raise InputError(f"{self.name} needs a formula with random effects and no residual structure.")
+        effects = [name for term in bound.problem.data.terms for name in term.names]
+        return bound, read_association(effects, self.association)
+
+    def terms(self, design: Design) -> list[str]:
+        return self.bound(design)[0].terms
+
+    def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
+        (bound, association), observed = self.bound(design), sample.observed
+        rows = bound.rows(observed)
+        beta, scale, y = _standardised(rows.x, rows.y, rows.weight)
+        covariates = {"arm": 2 * observed[:, ARM] - 1, "base": observed[:, BASE]}
+        w = jnp.array([covariates[name] for name in dict.fromkeys(self.dropout)]).reshape(-1, 1, design.n) + 0 * y
+        subjects = shared.Subjects(rows.x, jnp.concatenate(rows.z), y, rows.weight, w, *shared.risk(rows.weight))
+        units, rule = bound.units._replace(residual=scale**2), hermite_rule(self.nodes)
+        units = units._replace(effects=tuple(scale * basis for basis in units.effects))
+        fit = shared.fit_shared(bound.model, subjects, units, rule, association, tolerance=BATCH_TOLERANCE)
+        p, chosen = len(beta), np.array(bound.components, int)
+        estimate = bound.contrasts @ (beta + scale * fit.x[:p])
+        error = scale * jnp.sqrt((bound.contrasts @ fit.cov[:p, :p] * bound.contrasts).sum(1))
+        edge = np.array([term.startswith("cor") for term in bound.terms[len(error) :]], bool)
+        values, errors = fit.components[chosen], fit.errors[chosen]
+        errors = jnp.where(edge & (jnp.abs(values) > 1 - 1e-6), 0.0, errors)
+        return Estimates(jnp.append(estimate, values), jnp.append(error, errors), jnp.inf, fit.status)
+
+    def cells(self, design: Design) -> int:
+        length = len(trial_of(design).times)
+        return 6 * (length + 12) * design.n * length
+
+
+TRIAL_METHODS = MissingAtRandom, JumpToReference, CopyReference, CopyIncrements, SharedParameter
