@@ -148,7 +148,7 @@ class SharedParameter(_TrialMethod):
         subjects = shared.Subjects(rows.x, jnp.concatenate(rows.z), y, rows.weight, w, *shared.risk(rows.weight))
         units, rule = bound.units._replace(residual=scale**2), hermite_rule(self.nodes)
         units = units._replace(effects=tuple(scale * basis for basis in units.effects))
-        fit = shared.fit_shared(bound.model, subjects, units, rule, association, tolerance=BATCH_TOLERANCE)
+        fit = shared.fit_shared(bound.model, subjects, units, rule, association, tolerance=BATCH_TOLERANCE, many=True)
         p, chosen = len(beta), np.array(bound.components, int)
         estimate = bound.contrasts @ (beta + scale * fit.x[:p])
         error = scale * jnp.sqrt((bound.contrasts @ fit.cov[:p, :p] * bound.contrasts).sum(1))
@@ -159,7 +159,7 @@ class SharedParameter(_TrialMethod):
 
     def cells(self, design: Design) -> int:
         length = len(trial_of(design).times)
-        return 6 * (length + 12) * design.n * length
+        return 12 * (length + 12) * design.n * length
 
 
 TRIAL_METHODS = MissingAtRandom, JumpToReference, CopyReference, CopyIncrements, SharedParameter

@@ -22,7 +22,7 @@ from jaxmiss.kernels.mixed.model import Model
 from jaxmiss.kernels.numerics import linalg
 from jaxmiss.kernels.numerics.gaussian import LOG_2PI
 from jaxmiss.kernels.numerics.mapping import map_in_batches
-from jaxmiss.kernels.numerics.optimize import Curvature, newton
+from jaxmiss.kernels.numerics.optimize import Curvature, bfgs, newton
 from jaxmiss.kernels.numerics.quadrature import Integrand, Rule, adapt, log_integrals
 from jaxmiss.kernels.numerics.status import Status, require
 
@@ -129,7 +129,7 @@ def first_guess(model: Model, subjects: Subjects, xp: Any = jnp) -> Any:
     return xp.concatenate([outcome, xp.log((left + 0.5) / (stayed + 0.5)), np.zeros(len(subjects.w) + model.q)])
 
 
-@partial(jax.jit, static_argnames="model")
+@partial(jax.jit, static_argnames=("model", "many"))
 def fit_shared(
     model: Model,
     subjects: Subjects,
@@ -138,8 +138,13 @@ def fit_shared(
     association: Array,
     start: Array | None = None,
     tolerance: ArrayLike = 1e-10,
+    *,
+    many: bool = False,
 ) -> SharedFit:
-    """Maximise `loglik`. `association` (q,) fixes gamma, and is NaN where it is to be estimated."""
+    """Maximise `loglik`. `association` (q,) fixes gamma, and is NaN where it is to be estimated.
+
+    With `many`, BFGS leads up to Newton's method, which is slower to compile and quicker to run.
+    """
     _, theta, alpha, eta, gamma = parts(model, subjects)
     x, dropouts = first_guess(model, subjects) if start is None else start, subjects.leaves.sum()
     x = x.at[gamma].set(jnp.where(jnp.isnan(association), x[gamma], association))
@@ -148,9 +153,10 @@ def fit_shared(
     floor = jnp.where(np.arange(len(x)) < alpha.start, 0.1 * subjects.seen.any(0).sum(), 0.01)
     shifts, lanes = STEP * np.eye(len(x) + 1, len(x), -1), max(1, CELLS_AT_ONCE // subjects.y.size)
 
+    objective = jax.jit(partial(loglik, model, subjects, units, rule))
+
     def evaluate(x: Array) -> Curvature:
-        both = jax.value_and_grad(partial(loglik, model, subjects, units, rule))
-        values, gradients = map_in_batches(both, x + shifts, lanes)
+        values, gradients = map_in_batches(jax.value_and_grad(objective), x + shifts, lanes)
         slopes = (gradients[0] - gradients[1:]) / STEP
         information = linalg.restrict((slopes + slopes.T) / 2, free)
         metric = jnp.diag(jnp.abs(jnp.diagonal(information)) + floor)
@@ -159,7 +165,13 @@ def fit_shared(
     def runs_away(x: Array, *_: Array) -> Array:
         return (free[gamma] & (jnp.abs(x[gamma]) > STRONGEST)).any() | (x[theta.stop - 1] < -25)
 
-    found = newton(evaluate, x, runs_away, tolerance=tolerance, max_evaluations=100, damping=0.5)
+    if many:
+        counts = [np.full(alpha.start, 3.0) * subjects.seen.any(0).sum(), subjects.leaves.sum(1)]
+        counts += [np.ones(len(subjects.w)) * dropouts, np.full(model.q, 0.2) * dropouts]
+        errors = free * jax.lax.rsqrt(jnp.concatenate(counts) + 1)  # about
+        near = bfgs(lambda u: -objective(x + errors * u), 0 * x, tolerance=tolerance / 10, max_evaluations=100)
+        x += errors * near.x
+    found = newton(evaluate, x, runs_away, tolerance=tolerance, max_evaluations=100, damping=0.0 if many else 0.5)
     x, cov = found.x, jnp.where(free[:, None] & free, found.cov, 0.0)
 
     def variances(own: Array) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxmiss.errors import InputError, check_choice, listing
 from jaxmiss.kernels.mixed.components import Units
+from jaxmiss.kernels.mixed.fitting import BATCH_TOLERANCE
 from jaxmiss.kernels.mixed.model import Model, Term
 from jaxmiss.kernels.numerics.quadrature import hermite_rule
 from jaxmiss.kernels.trials.shared import SharedFit, Subjects, first_guess, fit_shared, parts, risk
@@ -50,7 +51,7 @@ class _Refit:
         *arguments, shift, fixed = settings
         subjects = jax.tree.map(lambda a: a.transpose(*range(1, a.ndim), 0), rows)
         at_risk = subjects.at_risk & subjects.leaves.any(1)[:, None]
-        fit = fit_shared(self.model, subjects._replace(at_risk=at_risk), *arguments)
+        fit = fit_shared(self.model, subjects._replace(at_risk=at_risk), *arguments, BATCH_TOLERANCE, many=True)
         return shift + fixed @ fit.x[: len(shift)], fit.status
 
 

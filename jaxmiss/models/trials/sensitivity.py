@@ -180,16 +180,25 @@ class SensitivityFit(FormulaFit):
         for name in changes:
             check_choice("argument", name, ("strategy", "events", "analysis", "visit", "delta", "method", "m", "seed"))
         plan = self._plan
-        return _result(replace(plan, **_checked(plan.trial, changes, self.analysis, self.visit)))
+        fields = _checked(plan.trial, changes, self.analysis, self.visit)
+        return _result(replace(plan, for_all=plan.for_all and "events" not in changes, **fields))
 
-    def compare(self) -> Fit:
-        """The `effects` with each strategy applied to every event, and as listed if the events state their own."""
-        plan, fits = self._plan, {}
-        if (plan.events.stated != UNSTATED).any():
-            fits["as listed"] = self
+    @cached_property
+    def _alternatives(self) -> dict[str, "SensitivityFit"]:
+        plan = self._plan
+        fits = {"as listed": self} if (plan.events.stated != UNSTATED).any() else {}
         for j, name in enumerate(STRATEGIES):
             same = np.array_equal(plan.strategies, plan.events.strategies(j, True))
             fits[name] = self if same else _result(replace(plan, strategy=j, for_all=True))
+        return fits
+
+    def by_strategy(self) -> dict[str, "SensitivityFit"]:
+        """The analysis with each strategy applied to every event, and ``"as listed"`` if the events state their own."""
+        return dict(self._alternatives)
+
+    def compare(self) -> Fit:
+        """The `effects` of `by_strategy`, side by side."""
+        plan, fits = self._plan, self._alternatives
         effects = [fit.effects for fit in fits.values()]
         several = len(effects[0].terms) > 1
         return Fit(
@@ -197,7 +206,6 @@ class SensitivityFit(FormulaFit):
             f"by strategy ({self.variance} variance)",
             terms=tuple(f"{name}: {term}" if several else name for name in fits for term in effects[0].terms),
             status=max((fit.status for fit in fits.values()), key=lambda label: Status[label.upper()]),
-            nobs=self.nobs,
             _estimates=np.concatenate([effect._estimates for effect in effects]),
             _covariance=np.concatenate([effect._errors() ** 2 for effect in effects]),
             _df=np.concatenate([effect._df for effect in effects]),
