@@ -133,7 +133,7 @@ def _loglik(model: Mmrm, moments: _Moments, cov: Array, reml: ArrayLike) -> tupl
 def _refit(structure: Residual, model: Mmrm, moments: _Moments) -> tuple[Parameters, Array]:
     chart = _Chart(structure, model)
     # One subject moves the fit by about size / subjects squared standard errors.
-    tolerance = 1e-9 * chart.size / (moments.count * model.seen.any(0)).sum()
+    tolerance = 1e-10 * chart.size / (moments.count * model.seen.any(0)).sum()
 
     def deviance(u: Array) -> Array:
         return -_loglik(model, moments, chart(u)[0], model.reml)[0]

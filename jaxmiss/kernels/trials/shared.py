@@ -5,6 +5,9 @@
 
 Given y, the effects are normal, and so is s. A subject's likelihood is therefore the mixed model's density of y times
 an integral over s alone, however many effects there are.
+
+With b = F u for standard normal u, s = a' u. If every gamma is estimated, the search is in a, which stays regular
+when a variance vanishes or a correlation reaches one.
 """
 
 from dataclasses import dataclass
@@ -45,13 +48,15 @@ class Subjects(NamedTuple):
 
 
 class SharedFit(NamedTuple):
-    """`x` is (beta, the Cholesky factors of the effects' covariance, log sigma^2, alpha, eta, gamma)."""
+    """`x` is (beta, the Cholesky factors of the effects' covariance, log sigma^2, alpha, eta, gamma or a)."""
 
     x: Array
     cov: Array  # zero for what is not `free`
     free: Array  # false for a fixed association, and for the hazard at a visit where nobody leaves
     components: Array  # the variances and correlations
     errors: Array
+    association: Array  # gamma
+    association_cov: Array
     llf: Array
     evaluations: Array
     status: Array
@@ -100,12 +105,19 @@ class _Hazard(Integrand):
         return local[1] ** 2 * (staying * (1 - staying)).sum(0)[None, None]
 
 
-def loglik(model: Model, subjects: Subjects, units: Units, rule: Rule, x: Array) -> Array:
-    """The joint log-likelihood of the outcomes and the dropout times."""
+def _directions(model: Model, units: Units, theta: Array) -> tuple[Array, Array]:
+    """Each effect over its sd as a row (q, q) of weights on u, and its share in the variance of an average y."""
+    basis = jax.scipy.linalg.block_diag(*units.effects)
+    rows = basis @ jax.scipy.linalg.block_diag(*model.factors(theta))
+    variances = (rows * rows).sum(1)
+    return rows * jax.lax.rsqrt(variances + 1e-300)[:, None], variances / (basis * basis).sum(1)
+
+
+def loglik(model: Model, subjects: Subjects, units: Units, rule: Rule, direct: ArrayLike, x: Array) -> Array:
+    """The joint log-likelihood of the outcomes and the dropout times. If `direct`, x ends in a, and not in gamma."""
     (beta, theta, alpha, eta, gamma), z = (x[part] for part in parts(model, subjects)), subjects.z * subjects.seen
     factors, precision = model.factors(theta), jnp.exp(-theta[-1])
-    own = jax.scipy.linalg.block_diag(*(basis @ f for basis, f in zip(units.effects, factors, strict=True)))
-    loading = (gamma * jax.lax.rsqrt((own * own).sum(1) + 1e-300)) @ own
+    loading = jnp.where(direct, gamma, gamma @ _directions(model, units, theta)[0])
     factor = jax.scipy.linalg.block_diag(*factors)[..., None]
     residual = subjects.seen * (subjects.y - jnp.tensordot(beta, subjects.x, 1))
     crossed = linalg.product(factor.swapaxes(0, 1), linalg.product((z[:, None] * z).sum(2), factor))
@@ -153,7 +165,8 @@ def fit_shared(
     floor = jnp.where(np.arange(len(x)) < alpha.start, 0.1 * subjects.seen.any(0).sum(), 0.01)
     shifts, lanes = STEP * np.eye(len(x) + 1, len(x), -1), max(1, CELLS_AT_ONCE // subjects.y.size)
 
-    objective = jax.jit(partial(loglik, model, subjects, units, rule))
+    direct = jnp.isnan(association).all()
+    objective = jax.jit(partial(loglik, model, subjects, units, rule, direct))
 
     def evaluate(x: Array) -> Curvature:
         values, gradients = map_in_batches(jax.value_and_grad(objective), x + shifts, lanes)
@@ -163,7 +176,8 @@ def fit_shared(
         return Curvature(values[0], jnp.where(free, gradients[0], 0.0), information, metric)
 
     def runs_away(x: Array, *_: Array) -> Array:
-        return (free[gamma] & (jnp.abs(x[gamma]) > STRONGEST)).any() | (x[theta.stop - 1] < -25)
+        void = ~direct & (x[gamma] != 0) & (_directions(model, units, x[theta])[1] < 1e-5 * jnp.exp(x[theta][-1]))
+        return (void | (jnp.abs(x[gamma]) > STRONGEST)).any() | (x[theta][-1] < -25)
 
     if many:
         counts = [np.full(alpha.start, 3.0) * subjects.seen.any(0).sum(), subjects.leaves.sum(1)]
@@ -174,13 +188,19 @@ def fit_shared(
     found = newton(evaluate, x, runs_away, tolerance=tolerance, max_evaluations=100, damping=0.0 if many else 0.5)
     x, cov = found.x, jnp.where(free[:, None] & free, found.cov, 0.0)
 
-    def variances(own: Array) -> tuple[Array, Array]:
-        return (components(model, units, jnp.append(own[:-1] * jnp.exp(-own[-1] / 2), own[-1])),) * 2
+    def reported(x: Array) -> tuple[Array, Array]:
+        own, rows = x[theta], _directions(model, units, x[theta])[0]
+        variances = components(model, units, jnp.append(own[:-1] * jnp.exp(-own[-1] / 2), own[-1]))
+        solved = linalg.inverse(rows @ rows.T + 1e-14 * np.eye(model.q))[0] @ (rows @ x[gamma])
+        return (jnp.append(jnp.where(direct, solved, x[gamma]), variances),) * 2
 
-    jacobian, values = jax.jacfwd(variances, has_aux=True)(x[theta])
-    errors = jnp.sqrt((jacobian @ cov[theta, theta] * jacobian).sum(1))
+    (jacobian, values), q = jax.jacfwd(reported, has_aux=True)(x), model.q
+    spread = jacobian @ cov @ jacobian.T
     vanishes = (model.is_pivot & (x[theta][:-1] ** 2 < 1e-7 * jnp.exp(x[theta][-1]))).any()
     status = require(~vanishes & (jnp.diagonal(cov)[alpha.start : eta.stop] < 1e4).all(), Status.BOUNDARY)
     status = require(found.converged | found.abandoned, Status.NOT_CONVERGED, status)
     status = require(~found.abandoned & ~(jnp.diagonal(cov)[gamma] > 1e4).any(), Status.NOT_IDENTIFIED, status)
-    return SharedFit(x, cov, free, values, errors, found.at.value, found.evaluations, status)
+    gammas = values[:q], spread[:q, :q]
+    return SharedFit(
+        x, cov, free, values[q:], jnp.sqrt(jnp.diagonal(spread)[q:]), *gammas, found.at.value, found.evaluations, status
+    )

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError, listing
+from jaxmiss.models.mixed.visits import in_visit_order
 from jaxmiss.tables import frames
 from jaxmiss.tables.formula.grouped import Grouping
 from jaxmiss.tables.formula.model_frame import Formula
@@ -83,11 +84,12 @@ class Grid:
             self.notes.append(
                 f"Left out {len(self.left_out):,} subjects without {lacking}: {listing(self.left_out, 5)}."
             )
-        codes, levels = pd.factorize(frame[visit].iloc[rows], sort=True)
+        schedule = in_visit_order(frame[visit])
+        codes, levels = pd.factorize(schedule.iloc[rows], sort=True)
         usable, seen = kept[subjects.codes] & (codes >= 0), ~np.isnan(y[rows])
         held = np.bincount(codes[usable & seen], minlength=len(levels)) > 0
         self.visits = pd.Index(np.asarray(levels, object)[held].tolist(), name=visit)
-        self._check_visits()
+        self._check_visits(schedule)
         self.row = np.full((len(self.visits), len(self.subjects)), -1)
         cell = (held.cumsum() - 1)[codes] * len(self.subjects) + (kept.cumsum() - 1)[subjects.codes]
         usable &= held[codes]
@@ -105,8 +107,8 @@ class Grid:
         self.dropout = (self.seen * np.arange(1, len(self.visits) + 1)[:, None]).max(0)  # L for a completer
         self._columns: dict[str, tuple[np.ndarray, Any, bool]] = {}
 
-    def _check_visits(self) -> None:
-        column, name = self.frame[self.visit], self.visit
+    def _check_visits(self, column: pd.Series) -> None:
+        name = self.visit
         ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered
         if not (ordered or column.dtype.kind in "Mm" or frames.kind(column) == "number"):
             raise InputError(

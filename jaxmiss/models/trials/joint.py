@@ -16,7 +16,6 @@ from jaxmiss.kernels.trials.shared import SharedFit, Subjects, first_guess, fit_
 from jaxmiss.models.bootstrap import Resampler
 from jaxmiss.models.mixed.dataset import Dataset, with_text_names
 from jaxmiss.models.mixed.problem import Problem
-from jaxmiss.models.mixed.visits import in_visit_order
 from jaxmiss.models.regression.response import encode_response
 from jaxmiss.models.trials.grid import Grid, padded, quoted
 from jaxmiss.tables.formula.grouped import GroupedFormula, grouped_formula
@@ -62,8 +61,7 @@ class Joint:
         frame = with_text_names(data)
         formula = grouped_formula(text, frame)
         visit, subject = _visit_column(formula, visit, frame.columns), formula.random[0].factors
-        y, frame = encode_response(formula.fixed, frame, True, None)[0], frame.copy(deep=False)
-        frame[visit] = in_visit_order(frame[visit])
+        y = encode_response(formula.fixed, frame, True, None)[0]
         if dropout is None:
             dropout = " + ".join(Grid(frame, y, subject, visit).baseline_terms(formula.fixed)) or "1"
         if not isinstance(dropout, str) or "~" in dropout.strip()[1:]:

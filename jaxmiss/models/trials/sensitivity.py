@@ -128,7 +128,7 @@ class _Plan:
                 "This is the estimator's variance over repeated trials. Under a reference-based strategy, Rubin's "
                 "rules (method 'bayes') give a larger one."
                 if self.method == "jackknife"
-                else "Under a reference-based strategy, this variance stays near that of MAR. The estimator's variance "
+                else "Under a reference-based strategy, this variance is anchored to that of MAR. The estimator's variance "
                 "over repeated trials (method 'jackknife') is smaller."
             )
         return grid.notes + self.analysis.notes + notes

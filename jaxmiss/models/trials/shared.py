@@ -96,8 +96,8 @@ class SharedParameterFit(FormulaFit):
     def association(self) -> Fit:
         """The log odds ratio of dropping out per standard deviation of each random effect. Fixed ones have no error."""
         joint, fit, part = self._joint_model, self._fit, self._joint_model.parts[4]
-        values = np.where(fit.free[part], fit.x[part], self._association)
-        return self._part("Association of dropout with the random effects", joint.effects, values, fit.cov[part, part])
+        values = np.where(fit.free[part], fit.association, self._association)
+        return self._part("Association of dropout with the random effects", joint.effects, values, fit.association_cov)
 
     @cached_property
     def hazard(self) -> Fit:
@@ -168,7 +168,8 @@ class SharedParameterFit(FormulaFit):
             for p in itertools.product(*axes.values())
         ]
         weights, rows = matrix.to_numpy()[0, hypotheses.keep], []
-        start = self._fit.x if self._fit.status == Status.OK else None
+        start = self._fit.x * (np.arange(len(self._fit.x)) < joint.parts[4].start)
+        start = start if self._fit.status == Status.OK else None
         for point in points:
             fit = joint.fit(point, start)
             (beta, cov), valid = joint.coefficients(fit), np.where(fit.status <= Status.UNRELIABLE, 1.0, np.nan)
@@ -223,6 +224,11 @@ def _advice(joint: Joint, fit: SharedFit) -> list[str]:
         return [f"{edge}. The fixed effects are valid."]
     if fit.status <= Status.UNRELIABLE:
         return []
+    variances = dict(zip(joint.problem.shown_components, fit.components, strict=True))
+    sizes = [value for name, value in variances.items() if name.startswith("var")]
+    shares = np.concatenate([(basis * basis).sum(1) for basis in joint.units.effects]) / joint.units.residual
+    if void := [name for name, v, s in zip(joint.effects, sizes, shares, strict=False) if v < 1e-3 * s * sizes[-1]]:
+        return [f"The variance of the random {listing(void)} runs to zero, so it cannot drive dropout. Leave it out."]
     cause = "No maximum was found" if fit.status == Status.NOT_CONVERGED else "The data do not determine the model"
     return [f"{cause}. Fix the association and vary it with grid(), or choose fewer random effects."]
 
