@@ -31,15 +31,15 @@ def reference_based(
     key: Array, structure: Residual, model: Mmrm, events: Events, visit: Any, design: Array, known: Array, m: int = 0
 ) -> tuple[ancova.Ancova, Array]:
     """The ANCOVA at `visit` and its status: by conditional means and the jackknife, or from `m` imputations."""
-    q, n = design.shape
+    (q, n), moments, sums = design.shape, refits.summarise(model), strategies.crossed(model, events, design)
 
     def without(subject: Array) -> tuple[Array, ...]:
-        parameters, status = refits.without(structure, model, subject)
-        return *strategies.projected(model, events, parameters, visit, design, subject), status
+        parameters, status = refits.without(structure, model, moments, subject)
+        return *strategies.projected(model, events, parameters, visit, sums, subject), status
 
     def impute(key: Array) -> tuple[Array, Array]:
         first, second = jax.random.split(key)
-        parameters, accepted = refits.posterior_draw(first, structure, model)
+        parameters, accepted = refits.posterior_draw(first, structure, model, moments)
         return strategies.complete(model, events, parameters, visit, second), accepted
 
     if not m:

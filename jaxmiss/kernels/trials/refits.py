@@ -48,7 +48,7 @@ class Parameters(NamedTuple):
     cov: Array  # (L, L, arms)
 
 
-class _Moments(NamedTuple):
+class Moments(NamedTuple):
     products: Array  # (r + L, r + L, G)
     count: Array  # (G,)
 
@@ -95,22 +95,19 @@ class _Chart:
         parameters = jnp.where(self.is_variance, self.centre * growth, self.centre + step)
         cov = jnp.where(self.structure.valid(lax.stop_gradient(parameters)), self._matrices(parameters), jnp.nan)
         rate = parameters[:, -1]
-        return cov, (rate - jnp.exp(rate)).sum() * 1.0 if self.structure.kind == "sp_exp" else jnp.zeros(())
+        return cov, (rate - jnp.exp(rate)).sum() if self.structure.kind == "sp_exp" else jnp.zeros(())
 
 
-def _columns(model: Mmrm) -> Array:
-    return jnp.concatenate([model.features, model.y * model.seen[:, model.pattern]])
-
-
-def _moments(model: Mmrm, weight: Array | None = None) -> _Moments:
-    columns, count = _columns(model), len(model.arm)
+def summarise(model: Mmrm, weight: Array | None = None) -> Moments:
+    """The one pass over the subjects, each counted `weight` (N,) times."""
+    columns, count = jnp.concatenate([model.features, model.y * model.seen[:, model.pattern]]), len(model.arm)
     weight = jnp.ones(len(model.pattern)) if weight is None else weight
     terms = jnp.vstack([linalg.outer(columns, columns * weight), weight])
     sums = jax.ops.segment_sum(terms.T, model.pattern, count).T
-    return _Moments(sums[:-1].reshape(len(columns), len(columns), count), sums[-1])
+    return Moments(sums[:-1].reshape(len(columns), len(columns), count), sums[-1])
 
 
-def _loglik(model: Mmrm, moments: _Moments, cov: Array, reml: ArrayLike) -> tuple[Array, Array, Array]:
+def _loglik(model: Mmrm, moments: Moments, cov: Array, reml: ArrayLike) -> tuple[Array, Array, Array]:
     """The log-likelihood up to a constant, differentiable once in `cov`; the best beta, and its covariance."""
     (p, length, r), products = model.x.shape, moments.products
     ss, sy, yy, x = products[:r, :r], products[:r, r:], products[r:, r:], model.x.reshape(p, -1)
@@ -130,7 +127,8 @@ def _loglik(model: Mmrm, moments: _Moments, cov: Array, reml: ArrayLike) -> tupl
     return value + (pull * (own - lax.stop_gradient(own))).sum() / 2, beta, c
 
 
-def _refit(structure: Residual, model: Mmrm, moments: _Moments) -> tuple[Parameters, Array]:
+def refit(structure: Residual, model: Mmrm, moments: Moments) -> tuple[Parameters, Array]:
+    """The fit to these `moments`, and its status."""
     chart = _Chart(structure, model)
     # One subject moves the fit by about size / subjects squared standard errors.
     tolerance = 1e-10 * chart.size / (moments.count * model.seen.any(0)).sum()
@@ -144,26 +142,22 @@ def _refit(structure: Residual, model: Mmrm, moments: _Moments) -> tuple[Paramet
     return parameters, require(flat | (found.status == Status.OK), Status.NOT_CONVERGED)
 
 
-def without(structure: Residual, model: Mmrm, subject: Array) -> tuple[Parameters, Array]:
-    """The fit without one subject, or with all for an index beyond them; and its status."""
-    moments, column = _moments(model), _columns(model)[:, subject]
-    own = (jnp.arange(len(model.arm)) == model.pattern[subject]) & (subject < len(model.pattern))
-    fewer = _Moments(moments.products - jnp.outer(column, column)[..., None] * own, moments.count - own)
-    return _refit(structure, model, fewer)
+def without(structure: Residual, model: Mmrm, moments: Moments, subject: Array) -> tuple[Parameters, Array]:
+    """`refit` without one subject, or with all for an index beyond them."""
+    pattern = model.pattern[subject]
+    column = jnp.append(model.features[:, subject], model.y[:, subject] * model.seen[:, pattern])
+    own = (np.arange(len(model.arm)) == pattern) & (subject < len(model.pattern))
+    fewer = Moments(moments.products - jnp.outer(column, column)[..., None] * own, moments.count - own)
+    return refit(structure, model, fewer)
 
 
-def weighted(structure: Residual, model: Mmrm, weight: Array) -> tuple[Parameters, Array]:
-    """The fit with each subject counted `weight` (N,) times, and its status."""
-    return _refit(structure, model, _moments(model, weight))
-
-
-def posterior_draw(key: Array, structure: Residual, model: Mmrm) -> tuple[Parameters, Array]:
+def posterior_draw(key: Array, structure: Residual, model: Mmrm, moments: Moments) -> tuple[Parameters, Array]:
     """One draw under a flat prior on beta, and the share of its chain's proposals that were accepted.
 
     The restricted likelihood is the covariance's own. Each draw ends a chain of its own, by Hamiltonian Monte Carlo
     from the normal approximation. A trajectory lasts a quarter period, after which a normal target has no memory.
     """
-    chart, moments, p = _Chart(structure, model), _moments(model), len(model.x)
+    chart, p = _Chart(structure, model), len(model.x)
     size, steps = chart.size, math.ceil(1.8 * chart.size**0.25)
     normals = random.normal(key, (TRAJECTORIES + 2, max(size + 3, p)))
 

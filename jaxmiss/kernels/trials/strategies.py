@@ -74,13 +74,17 @@ def complete(model: Mmrm, events: Events, parameters: Parameters, visit: Array, 
     return jnp.where(events.seen[visit, events.group], model.y[visit], filled)
 
 
-def projected(
-    model: Mmrm, events: Events, parameters: Parameters, visit: Array, design: Array, subject: Array
-) -> tuple[Array, Array]:
-    """``design @ complete(...)`` for a `design` (q, N), and one subject's outcome. Mapped over parameters and
-    subjects, it passes over the subjects just once.
-    """
-    weights, columns = _conditional(model, events, parameters, visit)[0], jnp.concatenate([model.features, model.y])
+def crossed(model: Mmrm, events: Events, design: Array) -> Array:
+    """The sums (H, r + L, q) over each group of (features, y) times the rows of `design` (q, N)."""
+    columns = jnp.concatenate([model.features, model.y])
     sums = jax.ops.segment_sum(linalg.outer(columns, design).T, events.group, len(events.first))
-    total = jnp.einsum("dh,hdq->q", weights, sums.reshape(len(sums), len(columns), -1))
-    return total, (weights[:, events.group[subject]] * columns[:, subject]).sum()
+    return sums.reshape(len(sums), len(columns), -1)
+
+
+def projected(
+    model: Mmrm, events: Events, parameters: Parameters, visit: Array, sums: Array, subject: Array
+) -> tuple[Array, Array]:
+    """``design @ complete(...)`` from the design's `crossed` sums, and one subject's outcome."""
+    weights = _conditional(model, events, parameters, visit)[0]
+    column = jnp.append(model.features[:, subject], model.y[:, subject])
+    return jnp.tensordot(weights.T, sums, 2), (weights[:, events.group[subject]] * column).sum()

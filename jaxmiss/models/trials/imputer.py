@@ -3,16 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmiss.batch.effort import jitted
 from jaxmiss.batch.replicates import replicate, stream
 from jaxmiss.errors import InputError, listing
 from jaxmiss.kernels.mixed.structures import Residual
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.kernels.trials import refits, strategies
-from jaxmiss.kernels.trials.refits import Mmrm, Parameters
+from jaxmiss.kernels.trials.refits import Mmrm, Moments, Parameters
 from jaxmiss.models.mixed.dataset import Dataset
 from jaxmiss.models.mixed.problem import Estimate, Problem
 from jaxmiss.models.trials.grid import padded
@@ -35,8 +37,8 @@ def _unpacked(model: Mmrm, item: Array) -> Parameters:
 class _Without:
     structure: Residual
 
-    def __call__(self, key: Array, subject: Array, model: Mmrm) -> tuple[Array, Array]:
-        parameters, status = refits.without(self.structure, model, subject)
+    def __call__(self, key: Array, subject: Array, shared: tuple[Mmrm, Moments]) -> tuple[Array, Array]:
+        parameters, status = refits.without(self.structure, *shared, subject)
         return _packed(parameters), status
 
 
@@ -44,14 +46,14 @@ class _Without:
 class _Draw:
     structure: Residual
 
-    def __call__(self, key: Array, _: None, model: Mmrm) -> tuple[Array, Array]:
-        parameters, accepted = refits.posterior_draw(key, self.structure, model)
+    def __call__(self, key: Array, _: Array, shared: tuple[Mmrm, Moments]) -> tuple[Array, Array]:
+        parameters, accepted = refits.posterior_draw(key, self.structure, *shared)
         return _packed(parameters), accepted
 
 
 def _projected(key: Array, item: Array, shared: tuple[Any, ...]) -> tuple[Array, Array]:
-    model, events, visit, design = shared
-    return strategies.projected(model, events, _unpacked(model, item[1:]), visit, design, item[0].astype(int))
+    model, events, visit, sums = shared
+    return strategies.projected(model, events, _unpacked(model, item[1:]), visit, sums, item[0].astype(int))
 
 
 def _drawn(key: Array, item: Array, shared: tuple[Any, ...]) -> Array:
@@ -62,6 +64,10 @@ def _drawn(key: Array, item: Array, shared: tuple[Any, ...]) -> Array:
 def _expected(key: Array, item: Array, shared: tuple[Any, ...]) -> Array:
     model, events, visit = shared
     return strategies.complete(model, events, _unpacked(model, item), visit)
+
+
+def _run(kernel: Any, shared: Any, items: np.ndarray, cells: int, *identity: Any) -> Any:
+    return replicate(kernel, shared, len(items), stream("sensitivity", *identity), 8 * cells, items)
 
 
 def _groups(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -127,17 +133,23 @@ class Imputer:
         y = padded(np.nan_to_num(trial.grid.y - self.base) / self.scale)
         parameters = np.float64(estimate.reml), fit.theta, fit.variance, fit.cov_theta
         self.model = Mmrm(own, padded(features), y, pattern, keys[:-1] > 0, keys[-1], times, *parameters)
+        if (cells := max(self.cells(), len(pattern) * (len(features) + shape[0]) ** 2)) > MAX_CELLS:
+            raise InputError(
+                f"Refitting would hold {cells:,} numbers; the limit is {MAX_CELLS:,}. Use fewer visits or covariates."
+            )
+        self._summary = self.model, jax.device_get(jitted(refits.summarise, True, 0)(self.model))
         self._refits: dict[Any, tuple[np.ndarray, list[str]]] = {}
 
-    def cells(self, groups: int = 0) -> int:
-        """About how many numbers one refit or imputation holds."""
-        (p, length, r), groups = self.model.x.shape, groups or len(self.model.arm)
-        return (
-            groups * (6 * length**2 + (length + r) ** 2)
-            + 3 * (length * r) ** 2
-            + 3 * p * p
-            + 3 * self.model.cov_theta.size
+    def cells(self) -> int:
+        """About how many numbers one refit holds."""
+        (p, length, r), groups = self.model.x.shape, len(self.model.arm)
+        return groups * (6 * length**2 + (length + r) ** 2) + 3 * (
+            (length * r) ** 2 + p * p + self.model.cov_theta.size
         )
+
+    def _imputing_cells(self, events: strategies.Events) -> int:
+        _, length, r = self.model.x.shape
+        return len(events.first) * (8 * length**2 + 3 * r)
 
     def events(self, first: np.ndarray, strategy: np.ndarray) -> strategies.Events:
         """For each subject's first visit after the event, and strategy."""
@@ -167,19 +179,12 @@ class Imputer:
                 found.append(self.trial.grid.subjects.tolist()[subject])
         return found
 
-    def _run(self, kernel: Any, shared: Any, items: np.ndarray, cells: int, *identity: Any) -> Any:
-        if cells > MAX_CELLS:
-            raise InputError(
-                f"One refit would hold {cells:,} numbers; the limit is {MAX_CELLS:,}. Use fewer visits or covariates."
-            )
-        return replicate(kernel, shared, len(items), stream("sensitivity", *identity), 8 * cells, items)
-
     def jackknife(self) -> tuple[np.ndarray, list[str]]:
         """The parameters without each subject and then with all, and why they are unreliable if they are."""
         if None not in self._refits:
             subjects = self.trial.grid.subjects
-            parameters, status = self._run(
-                _Without(self.structure), self.model, np.arange(len(subjects) + 1), self.cells()
+            parameters, status = _run(
+                _Without(self.structure), self._summary, np.arange(len(subjects) + 1), self.cells()
             )
             failed, alone, doubts = subjects[status[:-1] > 0], self._indispensable(), []
             if len(failed):
@@ -197,7 +202,7 @@ class Imputer:
     def posterior(self, m: int, seed: int) -> tuple[np.ndarray, list[str]]:
         """m draws of the parameters, and why they are unreliable if they are."""
         if (m, seed) not in self._refits:
-            parameters, accepted = self._run(_Draw(self.structure), self.model, np.arange(m), self.cells(), seed)
+            parameters, accepted = _run(_Draw(self.structure), self._summary, np.arange(m), self.cells(), seed)
             poor = accepted.mean() < refits.LEAST_ACCEPTED or not np.isfinite(parameters).all()
             doubt = (
                 f"The sampler accepted {accepted.mean():.0%} of its proposals: the covariance has too many "
@@ -210,16 +215,14 @@ class Imputer:
     def projected(self, events: strategies.Events, visit: int, design: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`strategies.projected` for each of the `jackknife`'s refits, in the outcome's units."""
         parameters = self.jackknife()[0]
-        items, shared = (
-            np.c_[np.arange(len(parameters)), parameters],
-            (self.model, events, np.int64(visit), padded(design)),
-        )
-        totals, own = self._run(_projected, shared, items, self.cells(len(events.first)))
+        sums = jitted(strategies.crossed, True, 0)(self.model, events, padded(design))
+        items, shared = np.c_[np.arange(len(parameters)), parameters], (self.model, events, np.int64(visit), sums)
+        totals, own = _run(_projected, shared, items, self._imputing_cells(events))
         return self.scale * totals, self.scale * own
 
     def completed(self, events: strategies.Events, visit: int, parameters: np.ndarray, seed: int | None) -> np.ndarray:
         """The outcomes (draws, N) less `base`. Without a `seed`, the gaps hold conditional means."""
-        cells = self.cells(len(events.first)) + 4 * self.model.y.size
+        cells = self._imputing_cells(events) + 4 * self.model.y.size
         shared = self.model, events, np.int64(visit)
-        values = self._run(_expected if seed is None else _drawn, shared, parameters, cells, "outcomes", seed)
+        values = _run(_expected if seed is None else _drawn, shared, parameters, cells, "outcomes", seed)
         return self.scale * values[:, : self.used.shape[1]]

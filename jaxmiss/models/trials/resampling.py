@@ -41,7 +41,7 @@ class _Reanalyse:
     structure: Residual
 
     def __call__(self, counts: Array, settings: _Settings) -> tuple[Array, Array]:
-        parameters, status = refits.weighted(self.structure, settings.model, counts)
+        parameters, status = refits.refit(self.structure, settings.model, refits.summarise(settings.model, counts))
         y = strategies.complete(settings.model, settings.events, parameters, settings.visit)
         weighted = settings.design * counts
         inverse, logdet = linalg.inverse(weighted @ settings.design.T)
