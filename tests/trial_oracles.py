@@ -26,16 +26,17 @@ def reml(x, y, arm, covariance, parameters):
     subject, visit = np.nonzero(~np.isnan(y))
     x, y, same = x[subject, visit], y[subject, visit], subject[:, None] == subject
 
-    def dense(parameters):
-        return same * covariance(parameters)[arm[subject][:, None], visit[:, None], visit]
+    cells = 16 * arm[subject][:, None] + 4 * visit[:, None] + visit
 
     for _ in range(200):
-        precision = np.linalg.inv(dense(parameters))
+        precision = np.linalg.inv(same * covariance(parameters).take(cells))
         solver = np.linalg.solve(x.T @ precision @ x, x.T @ precision)
         projection = precision - precision @ x @ solver
-        slopes = np.array([dense(parameters + 1e-20j * e).imag * 1e20 for e in np.eye(len(parameters))])
-        images = slopes @ (projection @ y)
-        score = images @ projection @ y - (slopes * projection).sum((1, 2))
+        slopes = np.array([covariance(parameters + 1e-20j * e).imag.ravel() * 1e20 for e in np.eye(len(parameters))])
+        row, column = np.nonzero(same)
+        entries = slopes[:, cells[row, column]]
+        images = np.array([np.bincount(row, entry * (projection @ y)[column]) for entry in entries])
+        score = images @ projection @ y - entries @ projection[row, column]
         step = np.linalg.solve(images @ projection @ images.T, score)  # by the average information
         if step @ score < 1e-13:
             return solver @ y, parameters

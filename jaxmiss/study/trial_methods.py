@@ -15,7 +15,7 @@ from jaxmiss.kernels.numerics.quadrature import MAX_NODES, hermite_rule
 from jaxmiss.kernels.trials import shared
 from jaxmiss.kernels.trials.reference_based import LANES, patterns, reference_based
 from jaxmiss.kernels.trials.refits import Mmrm
-from jaxmiss.kernels.trials.strategies import STRATEGIES, Events
+from jaxmiss.kernels.trials.strategies import STRATEGIES, Groups
 from jaxmiss.models.trials.shared import read_association
 from jaxmiss.study.longitudinal import ARM, BASE
 from jaxmiss.study.method import Design, Method, Sample
@@ -62,7 +62,8 @@ class MissingAtRandom(_TrialMethod):
         return bound
 
     def terms(self, design: Design) -> list[str]:
-        return [f"effect[{self.visit or len(self.bound(design).trial.times)}]"]
+        last = len(self.bound(design).trial.times)
+        return [f"effect[{self.visit or last}]"]
 
     def _patterns(self, design: Design) -> int:
         """How many there can be."""
@@ -70,7 +71,7 @@ class MissingAtRandom(_TrialMethod):
         assert structure is not None
         return min(design.n, structure.arms * (count + 1 if design.monotone else 2**count))
 
-    def _arrays(self, observed: Array, design: Design) -> tuple[Mmrm, Events, MixedFit]:
+    def _arrays(self, observed: Array, design: Design) -> tuple[Mmrm, Groups, MixedFit]:
         bound, arm, base = self.bound(design), observed[:, ARM], observed[:, BASE]
         rows, (p, length, _) = bound.rows(observed), (typical := bound.columns(_ARMS, _BASES, np)[0]).shape
         fit, strategy = fit_lmm(bound.model, rows, tolerance=BATCH_TOLERANCE), STRATEGIES.index(self.name)
@@ -85,7 +86,7 @@ class MissingAtRandom(_TrialMethod):
         y = rows.weight * (rows.y - jnp.tensordot(fit.beta, rows.x, 1))
         model = Mmrm(x[0], basis.T @ columns, y, group, seen, own, times, 1.0, fit.theta, fit.variance, fit.cov_theta)
         first, shift = (seen * np.arange(1, length + 1)[:, None]).max(0), jnp.tensordot(fit.beta, x[1] - x[0], 1)
-        events = Events(x[1], shift, group, seen, first, jnp.full(len(own), strategy), own, own * (strategy == 0))
+        events = Groups(x[1], shift, group, seen, first, jnp.full(len(own), strategy), own, own * (strategy == 0))
         return model, events, fit
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:

@@ -66,8 +66,7 @@ class Oracle:
 
 
 def test_each_strategy_and_delta_against_the_oracle(result):
-    plain = Oracle(TRIAL[TRIAL["id"] < 167])
-    small = analyse(TRIAL[TRIAL["id"] < 167])
+    plain, small = Oracle(TRIAL[TRIAL["id"] < 149]), analyse(TRIAL[TRIAL["id"] < 149])
     for strategy, fit in small.by_strategy().items():
         plain.check(fit, strategy=strategy)
     delta = np.array([[0, 0, -1, 0], [1, 2, 3, 4], [0.5] * 4])

@@ -13,7 +13,7 @@ from jaxmiss.kernels.numerics.mapping import map_in_batches
 from jaxmiss.kernels.numerics.status import Status, require
 from jaxmiss.kernels.trials import ancova, refits, strategies
 from jaxmiss.kernels.trials.refits import Mmrm
-from jaxmiss.kernels.trials.strategies import Events
+from jaxmiss.kernels.trials.strategies import Groups
 
 LANES = 64
 
@@ -28,7 +28,7 @@ def patterns(seen: Array, arm: Array, size: int) -> tuple[Array, Array]:
 
 @partial(jax.jit, static_argnames=("structure", "m"))
 def reference_based(
-    key: Array, structure: Residual, model: Mmrm, events: Events, visit: Any, design: Array, known: Array, m: int = 0
+    key: Array, structure: Residual, model: Mmrm, events: Groups, visit: Any, design: Array, known: Array, m: int = 0
 ) -> tuple[ancova.Ancova, Array]:
     """The ANCOVA at `visit` and its status: by conditional means and the jackknife, or from `m` imputations."""
     (q, n), moments, sums = design.shape, refits.summarise(model), strategies.crossed(model, events, design)

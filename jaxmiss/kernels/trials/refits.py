@@ -50,7 +50,7 @@ class Parameters(NamedTuple):
 
 class Moments(NamedTuple):
     products: Array  # (r + L, r + L, G)
-    count: Array  # (G,)
+    subjects: Array  # (G,)
 
 
 class _Chart:
@@ -115,15 +115,17 @@ def _loglik(model: Mmrm, moments: Moments, cov: Array, reml: ArrayLike) -> tuple
     k, logdet = linalg.masked_inverse(lax.stop_gradient(own), model.seen)
     k = linalg.materialise(k)
     gram = x @ jnp.einsum("abg,stg->asbt", k, ss).reshape(length * r, -1) @ x.T
-    ridge = RIDGE * (moments.count * model.seen).sum() / model.variance
+    ridge = RIDGE * (moments.subjects * model.seen).sum() / model.variance
     c, restricted = linalg.inverse(gram + ridge * np.eye(p))
     side = x @ jnp.einsum("abg,sbg->as", k, sy).reshape(-1)
     beta = (c * side).sum(1)
-    value = -((moments.count * logdet).sum() + reml * restricted + (k * yy).sum() - (beta * side).sum()) / 2
+    value = -((moments.subjects * logdet).sum() + reml * restricted + (k * yy).sum() - (beta * side).sum()) / 2
     means = (x.T @ (jnp.outer(beta, beta) + reml * c) @ x).reshape(length, r, length, r)
     cross = jnp.tensordot((beta @ x).reshape(length, r), sy, 1)
     residuals = yy - cross - cross.swapaxes(0, 1) + jnp.einsum("asbt,stg->abg", means, ss)
-    pull = linalg.product(linalg.materialise(linalg.product(k, linalg.materialise(residuals))), k) - moments.count * k
+    pull = (
+        linalg.product(linalg.materialise(linalg.product(k, linalg.materialise(residuals))), k) - moments.subjects * k
+    )
     return value + (pull * (own - lax.stop_gradient(own))).sum() / 2, beta, c
 
 
@@ -131,7 +133,7 @@ def refit(structure: Residual, model: Mmrm, moments: Moments) -> tuple[Parameter
     """The fit to these `moments`, and its status."""
     chart = _Chart(structure, model)
     # One subject moves the fit by about size / subjects squared standard errors.
-    tolerance = 1e-10 * chart.size / (moments.count * model.seen.any(0)).sum()
+    tolerance = 1e-10 * chart.size / (moments.subjects * model.seen.any(0)).sum()
 
     def deviance(u: Array) -> Array:
         return -_loglik(model, moments, chart(u)[0], model.reml)[0]
@@ -147,7 +149,7 @@ def without(structure: Residual, model: Mmrm, moments: Moments, subject: Array) 
     pattern = model.pattern[subject]
     column = jnp.append(model.features[:, subject], model.y[:, subject] * model.seen[:, pattern])
     own = (np.arange(len(model.arm)) == pattern) & (subject < len(model.pattern))
-    fewer = Moments(moments.products - jnp.outer(column, column)[..., None] * own, moments.count - own)
+    fewer = Moments(moments.products - jnp.outer(column, column)[..., None] * own, moments.subjects - own)
     return refit(structure, model, fewer)
 
 

@@ -31,6 +31,7 @@ from jaxmiss.kernels.numerics.status import Status, require
 
 NODES = 9
 STRONGEST = 15.0  # an association at which dropout is all but a function of the effects
+FARTHEST = 10.0  # log odds beyond which a weak penalty holds back the hazard of a group where nobody leaves
 STEP = 1e-6  # of the differences of the exact gradient that make the Hessian
 CELLS_AT_ONCE = 1 << 16
 
@@ -113,6 +114,13 @@ def _directions(model: Model, units: Units, theta: Array) -> tuple[Array, Array]
     return rows * jax.lax.rsqrt(variances + 1e-300)[:, None], variances / (basis * basis).sum(1)
 
 
+def _hazard(subjects: Subjects, alpha: Array, eta: Array, loading: Array) -> tuple[Array, Array]:
+    """The log odds (L, N) without s, and the penalty on them, which is zero unless they run away."""
+    logit = alpha[:, None] + jnp.tensordot(eta, subjects.w, 1)
+    excess = subjects.at_risk * jnp.maximum(jnp.abs(logit) - FARTHEST - loading @ loading / 2, 0.0)
+    return logit, 1e-4 * (excess * excess).sum()
+
+
 def loglik(model: Model, subjects: Subjects, units: Units, rule: Rule, direct: ArrayLike, x: Array) -> Array:
     """The joint log-likelihood of the outcomes and the dropout times. If `direct`, x ends in a, and not in gamma."""
     (beta, theta, alpha, eta, gamma), z = (x[part] for part in parts(model, subjects)), subjects.z * subjects.seen
@@ -124,14 +132,16 @@ def loglik(model: Model, subjects: Subjects, units: Units, rule: Rule, direct: A
     cov, logdet = linalg.inverse(precision * crossed + np.eye(model.q)[..., None])
     pull = precision * linalg.apply(factor.swapaxes(0, 1), (z * residual).sum(1))
     mean = linalg.apply(cov, pull)
-    quadratic = precision * (residual * residual).sum() - (pull * mean).sum()
+    rest = residual - (z * linalg.apply(factor, mean)[:, None]).sum(0)
+    quadratic = precision * (rest * rest).sum() + (mean * mean).sum()  # no cancellation, however small sigma is
     outcomes = -(subjects.seen.sum() * (LOG_2PI + theta[-1]) + logdet.sum() + quadratic) / 2
-    logit = alpha[:, None] + jnp.tensordot(eta, subjects.w, 1) + loading @ mean
+    logit, penalty = _hazard(subjects, alpha, eta, loading)
+    logit += loading @ mean
     # The integral is smooth in the variance of s, but the root is not at zero.
     sd = jnp.sqrt(loading @ linalg.apply(cov, loading[:, None]) + 1e-11)
     local, left = linalg.materialise((subjects.at_risk * jnp.exp(logit), sd)), 1.0 * subjects.leaves.any(0)
     at = adapt(_Hazard(), local, left, jnp.zeros((1, len(sd))))
-    return outcomes + (subjects.leaves * logit).sum() + log_integrals(_Hazard(), local, left, at, rule).sum()
+    return outcomes - penalty + (subjects.leaves * logit).sum() + log_integrals(_Hazard(), local, left, at, rule).sum()
 
 
 def first_guess(model: Model, subjects: Subjects, xp: Any = jnp) -> Any:
@@ -197,7 +207,7 @@ def fit_shared(
     (jacobian, values), q = jax.jacfwd(reported, has_aux=True)(x), model.q
     spread = jacobian @ cov @ jacobian.T
     vanishes = (model.is_pivot & (x[theta][:-1] ** 2 < 1e-7 * jnp.exp(x[theta][-1]))).any()
-    status = require(~vanishes & (jnp.diagonal(cov)[alpha.start : eta.stop] < 1e4).all(), Status.BOUNDARY)
+    status = require(~vanishes & (_hazard(subjects, x[alpha], x[eta], x[gamma])[1] == 0), Status.BOUNDARY)
     status = require(found.converged | found.abandoned, Status.NOT_CONVERGED, status)
     status = require(~found.abandoned & ~(jnp.diagonal(cov)[gamma] > 1e4).any(), Status.NOT_IDENTIFIED, status)
     gammas = values[:q], spread[:q, :q]

@@ -22,7 +22,7 @@ from jaxmiss.kernels.trials.refits import Mmrm, Parameters
 STRATEGIES = ("mar", "j2r", "cr", "cir")
 
 
-class Events(NamedTuple):
+class Groups(NamedTuple):
     """The subjects in H groups that share their gaps, event and covariance matrices."""
 
     x: Any  # (p, L, r): as `Mmrm.x`, had the subject been in the reference arm
@@ -39,7 +39,7 @@ def _regression(cov: Array, given: Array) -> Array:
     return linalg.materialise(linalg.product(cov, linalg.materialise(linalg.masked_inverse(cov, given)[0])))
 
 
-def _conditional(model: Mmrm, events: Events, parameters: Parameters, visit: Array) -> tuple[Array, Array]:
+def _conditional(model: Mmrm, events: Groups, parameters: Parameters, visit: Array) -> tuple[Array, Array]:
     """The weights (r + L, H) on (features, y) of the conditional mean at `visit`, and the gaps' covariance."""
     (beta, cov), visits = parameters, np.arange(len(model.times))[:, None]
     before = (visits < events.first) | (events.strategy == STRATEGIES.index("mar"))
@@ -60,7 +60,7 @@ def _conditional(model: Mmrm, events: Events, parameters: Parameters, visit: Arr
     return jnp.concatenate([on_features, given[visit]]), cov - linalg.product(given, cov)
 
 
-def complete(model: Mmrm, events: Events, parameters: Parameters, visit: Array, key: Array | None = None) -> Array:
+def complete(model: Mmrm, events: Groups, parameters: Parameters, visit: Array, key: Array | None = None) -> Array:
     """The outcomes (N,) at `visit`, with conditional means in the gaps. With a `key`, they are draws, and the same
     key gives the other visits of the same joint draw.
     """
@@ -74,7 +74,7 @@ def complete(model: Mmrm, events: Events, parameters: Parameters, visit: Array, 
     return jnp.where(events.seen[visit, events.group], model.y[visit], filled)
 
 
-def crossed(model: Mmrm, events: Events, design: Array) -> Array:
+def crossed(model: Mmrm, events: Groups, design: Array) -> Array:
     """The sums (H, r + L, q) over each group of (features, y) times the rows of `design` (q, N)."""
     columns = jnp.concatenate([model.features, model.y])
     sums = jax.ops.segment_sum(linalg.outer(columns, design).T, events.group, len(events.first))
@@ -82,7 +82,7 @@ def crossed(model: Mmrm, events: Events, design: Array) -> Array:
 
 
 def projected(
-    model: Mmrm, events: Events, parameters: Parameters, visit: Array, sums: Array, subject: Array
+    model: Mmrm, events: Groups, parameters: Parameters, visit: Array, sums: Array, subject: Array
 ) -> tuple[Array, Array]:
     """``design @ complete(...)`` from the design's `crossed` sums, and one subject's outcome."""
     weights = _conditional(model, events, parameters, visit)[0]

@@ -22,7 +22,7 @@ def _parsed(trial: Trial, text: Any) -> Formula:
         raise InputError(f"In the analysis: {error}{hint}") from None
     if formula.response != response or trial.arm not in formula.covariates:
         raise InputError(
-            f"The analysis must have the MMRM's response, and {trial.arm!r} as a term, as in {trial.default_analysis!r}."
+            f"The analysis needs the MMRM's response and {trial.arm!r} as a term, as in {trial.default_analysis!r}."
         )
     return formula
 

@@ -110,7 +110,8 @@ class Grid:
     def _check_visits(self, column: pd.Series) -> None:
         name = self.visit
         ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered
-        if not (ordered or column.dtype.kind in "Mm" or frames.kind(column) == "number"):
+        ordered |= pd.to_numeric(self.visits.astype(str), errors="coerce").notna().all()
+        if not (ordered or column.dtype.kind in "Mm"):
             raise InputError(
                 f"Dropout depends on the order of the visits, which {listing(self.visits, 4)} do not show. Number "
                 f"them, or declare it: data[{name!r}] = pd.Categorical(data[{name!r}], [...], ordered=True)."

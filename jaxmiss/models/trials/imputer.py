@@ -147,11 +147,11 @@ class Imputer:
             (length * r) ** 2 + p * p + self.model.cov_theta.size
         )
 
-    def _imputing_cells(self, events: strategies.Events) -> int:
+    def _imputing_cells(self, events: strategies.Groups) -> int:
         _, length, r = self.model.x.shape
         return len(events.first) * (8 * length**2 + 3 * r)
 
-    def events(self, first: np.ndarray, strategy: np.ndarray) -> strategies.Events:
+    def events(self, first: np.ndarray, strategy: np.ndarray) -> strategies.Groups:
         """For each subject's first visit after the event, and strategy."""
         grid = self.trial.grid
         strategy = strategy * (self.trial.arm_of != self.trial.reference) * ~grid.seen.all(0)
@@ -167,7 +167,7 @@ class Imputer:
         own, reference = self._matrices
         keys = np.vstack([grid.seen, first * (strategy > 0), strategy, own, np.where(strategy > 0, reference, own)])
         keys, group = _groups(keys)
-        return strategies.Events(self._switched, self._shift, group, keys[:-4] > 0, *keys[-4:])
+        return strategies.Groups(self._switched, self._shift, group, keys[:-4] > 0, *keys[-4:])
 
     def _indispensable(self) -> list[Any]:
         """The subjects without whom some other's gap would have no mean."""
@@ -212,7 +212,7 @@ class Imputer:
             self._refits = kept | {(m, seed): (parameters, [doubt] * bool(poor))}
         return self._refits[m, seed]
 
-    def projected(self, events: strategies.Events, visit: int, design: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def projected(self, events: strategies.Groups, visit: int, design: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`strategies.projected` for each of the `jackknife`'s refits, in the outcome's units."""
         parameters = self.jackknife()[0]
         sums = jitted(strategies.crossed, True, 0)(self.model, events, padded(design))
@@ -220,7 +220,7 @@ class Imputer:
         totals, own = _run(_projected, shared, items, self._imputing_cells(events))
         return self.scale * totals, self.scale * own
 
-    def completed(self, events: strategies.Events, visit: int, parameters: np.ndarray, seed: int | None) -> np.ndarray:
+    def completed(self, events: strategies.Groups, visit: int, parameters: np.ndarray, seed: int | None) -> np.ndarray:
         """The outcomes (draws, N) less `base`. Without a `seed`, the gaps hold conditional means."""
         cells = self._imputing_cells(events) + 4 * self.model.y.size
         shared = self.model, events, np.int64(visit)

@@ -20,7 +20,7 @@ from jaxmiss.models.trials.imputer import Imputer
 
 class _Settings(NamedTuple):
     model: refits.Mmrm
-    events: strategies.Events
+    events: strategies.Groups
     visit: Any
     design: Any
     transform: Any
@@ -49,7 +49,7 @@ class _Reanalyse:
         return settings.transform @ inverse @ (weighted @ (settings.known + settings.scale * y)), status
 
 
-def resampler(imputer: Imputer, events: strategies.Events, analysis: Analysis, known: np.ndarray) -> Resampler:
+def resampler(imputer: Imputer, events: strategies.Groups, analysis: Analysis, known: np.ndarray) -> Resampler:
     """`known` (N,) is the part of the response that no refit changes."""
     arm, keep = imputer.trial.arm_of, analysis.hypotheses.keep
     sizes = np.bincount(arm)

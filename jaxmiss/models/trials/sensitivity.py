@@ -9,8 +9,8 @@ import pandas as pd
 
 from jaxmiss.errors import InputError, check_choice, check_integer, check_seed, listing
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.kernels.trials import ancova, strategies
-from jaxmiss.kernels.trials.strategies import STRATEGIES
+from jaxmiss.kernels.trials import ancova
+from jaxmiss.kernels.trials.strategies import STRATEGIES, Groups
 from jaxmiss.models.contrasts import Contrasts, FormulaFit, wald
 from jaxmiss.models.fit import Fit, status_label
 from jaxmiss.models.hypotheses import Hypotheses
@@ -67,7 +67,7 @@ class _Plan:
         return self.imputers[used.tobytes()]
 
     @cached_property
-    def groups(self) -> "strategies.Events":
+    def groups(self) -> Groups:
         return self.imputer.events(self.events.first, self.strategies)
 
     def known(self, visit: int) -> np.ndarray:
@@ -128,8 +128,8 @@ class _Plan:
                 "This is the estimator's variance over repeated trials. Under a reference-based strategy, Rubin's "
                 "rules (method 'bayes') give a larger one."
                 if self.method == "jackknife"
-                else "Under a reference-based strategy, this variance is anchored to that of MAR. The estimator's variance "
-                "over repeated trials (method 'jackknife') is smaller."
+                else "Under a reference-based strategy, this variance is anchored to that of MAR. The estimator's "
+                "variance over repeated trials (method 'jackknife') is smaller."
             )
         return grid.notes + self.analysis.notes + notes
 
@@ -201,9 +201,9 @@ class SensitivityFit(FormulaFit):
         plan, fits = self._plan, self._alternatives
         effects = [fit.effects for fit in fits.values()]
         several = len(effects[0].terms) > 1
+        what = f"Effects of {plan.trial.arm}" if several else f"Effect of {plan.trial.arm} ({effects[0].terms[0]})"
         return Fit(
-            title=f"{plan.trial.arm} {'' if several else effects[0].terms[0] + ' '}at {plan.trial.grid.visit} {self.visit}, "
-            f"by strategy ({self.variance} variance)",
+            title=f"{what} at {plan.trial.grid.visit} {self.visit}, by strategy ({self.variance} variance)",
             terms=tuple(f"{name}: {term}" if several else name for name in fits for term in effects[0].terms),
             status=max((fit.status for fit in fits.values()), key=lambda label: Status[label.upper()]),
             _estimates=np.concatenate([effect._estimates for effect in effects]),

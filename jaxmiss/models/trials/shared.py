@@ -86,7 +86,7 @@ class SharedParameterFit(FormulaFit):
     def _hypotheses(self) -> Hypotheses:
         return self._joint_model.problem.hypotheses
 
-    def _part(self, title: str, names: list[str], values: np.ndarray, cov: np.ndarray) -> Fit:
+    def _part(self, title: str, names: list[str], values: np.ndarray, cov: Any) -> Fit:
         valid = Status[self.status.upper()] <= Status.UNRELIABLE
         known = valid & (np.diagonal(cov) > 0)
         cov = np.where(known[:, None] & known, cov, np.nan)
@@ -215,12 +215,12 @@ class SharedParameterFit(FormulaFit):
 
 def _advice(joint: Joint, fit: SharedFit) -> list[str]:
     if fit.status == Status.BOUNDARY:
-        part = slice(joint.parts[2].start, joint.parts[3].stop)
-        loose = (joint.hazard @ fit.cov[part, part] * joint.hazard).sum(1) > 1e3 * (joint.hazard**2).sum(1)
-        names = np.array(joint.hazard_names)[loose].tolist()
-        edge = (
-            f"Some group has no dropouts, so the hazard's {listing(names)} run off" if names else "A variance is zero"
-        )
+        part, dropouts, own = joint.parts[3], joint.subjects.leaves.sum(), slice(len(joint.grid.visits), None)
+        slopes, names = joint.hazard[own, own], np.array(joint.hazard_names[own])
+        loose = dropouts * (slopes @ fit.cov[part, part] * slopes).sum(1) > 30 * (slopes**2).sum(1)
+        edge = "A variance, a correlation or a hazard is at the edge of its range"
+        if loose.any():
+            edge = f"All or none of some group drop out, so the hazard cannot estimate {listing(names[loose].tolist())}"
         return [f"{edge}. The fixed effects are valid."]
     if fit.status <= Status.UNRELIABLE:
         return []
