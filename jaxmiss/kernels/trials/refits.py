@@ -107,6 +107,7 @@ def summarise(model: Mmrm, weight: Array | None = None) -> Moments:
     return Moments(sums[:-1].reshape(len(columns), len(columns), count), sums[-1])
 
 
+@jax.jit
 def _loglik(model: Mmrm, moments: Moments, cov: Array, reml: ArrayLike) -> tuple[Array, Array, Array]:
     """The log-likelihood up to a constant, differentiable once in `cov`; the best beta, and its covariance."""
     (p, length, r), products = model.x.shape, moments.products
@@ -135,6 +136,7 @@ def refit(structure: Residual, model: Mmrm, moments: Moments) -> tuple[Parameter
     # One subject moves the fit by about size / subjects squared standard errors.
     tolerance = 1e-10 * chart.size / (moments.subjects * model.seen.any(0)).sum()
 
+    @jax.jit
     def deviance(u: Array) -> Array:
         return -_loglik(model, moments, chart(u)[0], model.reml)[0]
 

@@ -24,7 +24,6 @@ from jaxmiss.kernels.mixed.components import Units, components
 from jaxmiss.kernels.mixed.model import Model
 from jaxmiss.kernels.numerics import linalg
 from jaxmiss.kernels.numerics.gaussian import LOG_2PI
-from jaxmiss.kernels.numerics.mapping import map_in_batches
 from jaxmiss.kernels.numerics.optimize import Curvature, bfgs, newton
 from jaxmiss.kernels.numerics.quadrature import Integrand, Rule, adapt, log_integrals
 from jaxmiss.kernels.numerics.status import Status, require
@@ -33,7 +32,6 @@ NODES = 9
 STRONGEST = 15.0  # an association at which dropout is all but a function of the effects
 FARTHEST = 10.0  # log odds beyond which a weak penalty holds back the hazard of a group where nobody leaves
 STEP = 1e-6  # of the differences of the exact gradient that make the Hessian
-CELLS_AT_ONCE = 1 << 16
 
 
 class Subjects(NamedTuple):
@@ -173,13 +171,13 @@ def fit_shared(
     hazards = jnp.append(np.ones(len(subjects.w), bool), jnp.isnan(association)) & (dropouts > 0)
     free = jnp.concatenate([np.ones(alpha.start, bool), subjects.leaves.any(1), hazards])
     floor = jnp.where(np.arange(len(x)) < alpha.start, 0.1 * subjects.seen.any(0).sum(), 0.01)
-    shifts, lanes = STEP * np.eye(len(x) + 1, len(x), -1), max(1, CELLS_AT_ONCE // subjects.y.size)
+    shifts = STEP * np.eye(len(x) + 1, len(x), -1)
 
     direct = jnp.isnan(association).all()
     objective = jax.jit(partial(loglik, model, subjects, units, rule, direct))
 
     def evaluate(x: Array) -> Curvature:
-        values, gradients = map_in_batches(jax.value_and_grad(objective), x + shifts, lanes)
+        values, gradients = jax.lax.map(jax.value_and_grad(objective), x + shifts)
         slopes = (gradients[0] - gradients[1:]) / STEP
         information = linalg.restrict((slopes + slopes.T) / 2, free)
         metric = jnp.diag(jnp.abs(jnp.diagonal(information)) + floor)

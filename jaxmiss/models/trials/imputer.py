@@ -22,6 +22,7 @@ from jaxmiss.models.trials.trial import Trial
 from jaxmiss.tables.formula.model_frame import independent
 
 MAX_CELLS = 200_000_000
+HASTY_CELLS = 2_000_000  # over all refits, below which they take less time than optimising their code would
 
 
 def _packed(parameters: Parameters) -> Array:
@@ -67,7 +68,8 @@ def _expected(key: Array, item: Array, shared: tuple[Any, ...]) -> Array:
 
 
 def _run(kernel: Any, shared: Any, items: np.ndarray, cells: int, *identity: Any) -> Any:
-    return replicate(kernel, shared, len(items), stream("sensitivity", *identity), 8 * cells, items)
+    hasty = len(items) * cells < HASTY_CELLS
+    return replicate(kernel, shared, len(items), stream("sensitivity", *identity), 8 * cells, items, hasty)
 
 
 def _groups(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

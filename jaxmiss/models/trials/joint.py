@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxmiss.batch.effort import jitted
 from jaxmiss.errors import InputError, check_choice, listing
 from jaxmiss.kernels.mixed.components import Units
 from jaxmiss.kernels.mixed.fitting import BATCH_TOLERANCE
@@ -24,6 +25,7 @@ from jaxmiss.tables.formula.model_frame import Binder, Coder, Formula, bind, ind
 MAX_EFFECTS = 6
 MAX_PARAMETERS = 300
 MAX_CELLS = 100_000_000
+HASTY_CELLS = 500_000  # fits x parameters x visits, below which they take less time than optimising their code would
 
 
 def _visit_column(formula: GroupedFormula, visit: Any, columns: Any) -> str:
@@ -120,11 +122,11 @@ class Joint:
         w[:, at_risk] = basis.T * np.sqrt(len(rows))
         return w
 
-    def fit(self, association: np.ndarray, start: np.ndarray | None = None) -> SharedFit:
+    def fit(self, association: np.ndarray, start: np.ndarray | None = None, count: int = 1) -> SharedFit:
+        """One of `count` fits."""
         start = first_guess(self.model, self.subjects, np) if start is None else start
-        return jax.tree.map(
-            np.asarray, fit_shared(self.model, self.subjects, self.units, self.rule, association, start)
-        )
+        run = jitted(fit_shared, count * len(start) * self.subjects.y.size < HASTY_CELLS)
+        return jax.tree.map(np.asarray, run(self.model, self.subjects, self.units, self.rule, association, start))
 
     def llf(self, fit: SharedFit) -> float:
         return float(fit.llf - self.problem.data.n * np.log(self.problem.basis.scale))

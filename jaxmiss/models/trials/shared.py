@@ -171,7 +171,7 @@ class SharedParameterFit(FormulaFit):
         start = self._fit.x * (np.arange(len(self._fit.x)) < joint.parts[4].start)
         start = start if self._fit.status == Status.OK else None
         for point in points:
-            fit = joint.fit(point, start)
+            fit = joint.fit(point, start, len(points))
             (beta, cov), valid = joint.coefficients(fit), np.where(fit.status <= Status.UNRELIABLE, 1.0, np.nan)
             rows.append((*valid * np.array([weights @ beta, weights @ cov @ weights, joint.llf(fit)]), fit.status))
         estimates, variances, llf, status = np.transpose(rows)
