@@ -84,6 +84,6 @@ def association(ax: Any, table: pd.DataFrame, label: str) -> None:
             ax.fill_between(place, own["conf_low"], own["conf_high"], color=colour, alpha=0.15, linewidth=0)
     if "conf_low" in table:
         ax.axhline(0, color="0.4", linewidth=0.8)
-    ax.set(xlabel=literal(f"Log odds of dropout per SD of the random {table.index.names[-1]}"), ylabel=literal(label))
+    ax.set(xlabel=literal(f"Log odds of dropout per SD of the effect {table.index.names[-1]!r}"), ylabel=literal(label))
     if others:
         ax.legend(frameon=False, title=literal(", ".join(table.index.names[:-1])))

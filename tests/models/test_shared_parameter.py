@@ -65,6 +65,11 @@ def test_without_association_it_is_the_mixed_model_and_a_logistic_regression(fit
     assert fit.aic - zero.aic == pytest.approx(4 - 2 * (fit.llf - zero.llf))
 
 
+def test_the_default_nodes_suffice_for_a_strong_association():
+    default, many, few = (fitted(association=10, nodes=nodes) for nodes in (None, 201, 9))
+    assert abs(default.llf - many.llf) < 1e-4 < abs(few.llf - many.llf)
+
+
 def test_the_grid_holds_the_fits_with_each_association(fit):
     grid = fit.grid([-1, 0, 1.5], "week")
     one = fitted(association=1.5)

@@ -12,8 +12,8 @@ from jaxmiss.errors import InputError, check_choice, listing
 from jaxmiss.kernels.mixed.components import Units
 from jaxmiss.kernels.mixed.fitting import BATCH_TOLERANCE
 from jaxmiss.kernels.mixed.model import Model, Term
-from jaxmiss.kernels.numerics.quadrature import hermite_rule
-from jaxmiss.kernels.trials.shared import SharedFit, Subjects, first_guess, fit_shared, parts, risk
+from jaxmiss.kernels.numerics.quadrature import MAX_NODES, Rule, hermite_rule
+from jaxmiss.kernels.trials.shared import NODES, SharedFit, Subjects, first_guess, fit_shared, parts, risk
 from jaxmiss.models.bootstrap import Resampler
 from jaxmiss.models.mixed.dataset import Dataset, with_text_names
 from jaxmiss.models.mixed.problem import Problem
@@ -59,7 +59,7 @@ class _Refit:
 class Joint:
     """The hazard's coefficients are `hazard` times the kernel's (alpha, eta), with the names `hazard_names`."""
 
-    def __init__(self, text: Any, data: Any, visit: Any, dropout: Any, nodes: int) -> None:
+    def __init__(self, text: Any, data: Any, visit: Any, dropout: Any, nodes: int | None) -> None:
         frame = with_text_names(data)
         formula = grouped_formula(text, frame)
         visit, subject = _visit_column(formula, visit, frame.columns), formula.random[0].factors
@@ -68,7 +68,7 @@ class Joint:
             dropout = " + ".join(Grid(frame, y, subject, visit).baseline_terms(formula.fixed)) or "1"
         if not isinstance(dropout, str) or "~" in dropout.strip()[1:]:
             raise InputError(f"dropout lists the hazard's covariates, such as 'arm + age' or '1'; got {dropout!r}.")
-        self.dropout, self.rule = dropout.strip().removeprefix("~").strip(), hermite_rule(nodes)
+        self.dropout, self.nodes = dropout.strip().removeprefix("~").strip(), nodes
         response = formula.fixed.response_text
         response = quoted(response) if formula.fixed.response.kind == "column" else response
         hazard = Formula(f"{response} ~ {self.dropout}", frame, aside=[*subject, visit])
@@ -126,7 +126,15 @@ class Joint:
         """One of `count` fits."""
         start = first_guess(self.model, self.subjects, np) if start is None else start
         run = jitted(fit_shared, count * len(start) * self.subjects.y.size < HASTY_CELLS)
-        return jax.tree.map(np.asarray, run(self.model, self.subjects, self.units, self.rule, association, start))
+        arguments, first = (self.model, self.subjects, self.units), self._rule(np.nan_to_num(association))
+        fit = jax.device_get(run(*arguments, first, association, start))
+        rule = self._rule(fit.x[self.parts[4]])
+        return fit if rule.nodes <= first.nodes else jax.device_get(run(*arguments, rule, association, fit.x))
+
+    def _rule(self, association: np.ndarray) -> Rule:
+        """A strong association makes the hazard a step in the effects, which takes more nodes."""
+        size = np.nan_to_num(np.abs(association).sum())
+        return hermite_rule(self.nodes or int(np.clip(size * size, NODES, MAX_NODES)))
 
     def llf(self, fit: SharedFit) -> float:
         return float(fit.llf - self.problem.data.n * np.log(self.problem.basis.scale))
@@ -138,7 +146,7 @@ class Joint:
 
     def resampler(self, association: np.ndarray, fit: SharedFit) -> Resampler:
         keep, rows = self.problem.keep, jax.tree.map(lambda a: np.moveaxis(a, -1, 0), self.subjects)
-        settings = self.units, self.rule, association, fit.x, *self.problem.basis[:2]
+        settings = self.units, self._rule(fit.x[self.parts[4]]), association, fit.x, *self.problem.basis[:2]
         take, cells = np.where(keep, keep.cumsum() - 1, -1), 4 * len(fit.x) * self.subjects.y.size
         return Resampler(_Refit(self.model), rows, settings, len(self.grid.subjects), take, np.nan, cells)
 

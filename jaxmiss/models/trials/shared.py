@@ -12,7 +12,7 @@ import pandas as pd
 from jaxmiss.errors import InputError, check_between, check_choice, check_integer, listing
 from jaxmiss.kernels.numerics.quadrature import MAX_NODES
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.kernels.trials.shared import NODES, STRONGEST, SharedFit
+from jaxmiss.kernels.trials.shared import STRONGEST, SharedFit
 from jaxmiss.models.contrasts import FormulaFit
 from jaxmiss.models.fit import Fit, status_label, warn
 from jaxmiss.models.hypotheses import Hypotheses
@@ -240,7 +240,7 @@ def shared_parameter(
     visit: str | None = None,
     dropout: str | None = None,
     association: Any = None,
-    nodes: int = NODES,
+    nodes: int | None = None,
 ) -> SharedParameterFit:
     """A mixed model, such as ``y ~ t*arm + (t | id)``, fitted jointly with a hazard of dropout that shares its effects.
 
@@ -248,9 +248,9 @@ def shared_parameter(
     hazard has a constant for each visit and the terms `dropout`, by default the formula's baseline covariates.
     `association` is the log odds ratio of dropout per standard deviation of a random effect. By default all are
     estimated. A number fixes that of the last effect, and {effect: a number or "estimate"} those it names; the rest
-    are then zero. `nodes` is the number of adaptive Gauss-Hermite nodes.
+    are then zero. `nodes` counts the adaptive Gauss-Hermite nodes: 9 by default, and more for a strong association.
     """
-    joint = Joint(formula, data, visit, dropout, check_integer("nodes", nodes, 1, MAX_NODES))
+    joint = Joint(formula, data, visit, dropout, None if nodes is None else check_integer("nodes", nodes, 1, MAX_NODES))
     fixed = read_association(joint.effects, association)
     fit, keep = joint.fit(fixed), joint.problem.keep
     estimates, cov = np.full(len(keep), np.nan), np.full((len(keep),) * 2, np.nan)
