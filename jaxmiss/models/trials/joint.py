@@ -131,7 +131,7 @@ class Joint:
         rule = self._rule(fit.x[self.parts[4]])
         return fit if rule.nodes <= first.nodes else jax.device_get(run(*arguments, rule, association, fit.x))
 
-    def _rule(self, association: np.ndarray) -> Rule:
+    def _rule(self, association: Any) -> Rule:
         """A strong association makes the hazard a step in the effects, which takes more nodes."""
         size = np.nan_to_num(np.abs(association).sum())
         return hermite_rule(self.nodes or int(np.clip(size * size, NODES, MAX_NODES)))
