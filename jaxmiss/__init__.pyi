@@ -28,6 +28,8 @@ from .models.regression.fitting import linear as linear
 from .models.regression.fitting import logistic as logistic
 from .models.regression.ni_test import ni_test as ni_test
 from .models.stored import from_long as from_long
+from .models.trials.sensitivity import sensitivity as sensitivity
+from .models.trials.shared import shared_parameter as shared_parameter
 from .models.weighting import ipw as ipw
 from .study.result import StudyResult as StudyResult
 from .study.result import open_study as open_study

@@ -33,6 +33,9 @@ MODELS = {
     "bayes": "jm.bayes('Ozone ~ Wind + Temp', data)",
     "bayes with gaps and groups": "jm.bayes('Ozone ~ Solar.R + Wind + (1 | Month)', data)",
     "bayes, mode": "jm.bayes('Ozone ~ Wind + Temp', data, method='mode')",
+    "sensitivity": "jm.sensitivity(jm.lmm('Ozone ~ odd*C(Month) + us(Month | Day)', data.assign(odd=data.Day % 2)), "
+    "'odd', 0, 'j2r')",
+    "shared_parameter": "jm.shared_parameter('Ozone ~ Month + (1 | Day)', data, visit='Month')",
     "maximize": "jm.maximize(lambda p: jm.likelihood.normal(*p, data[['Ozone', 'Wind']].to_numpy()), "
     "(numpy.ones(2), numpy.eye(2)), constraints=(None, 'covariance'))",
 }

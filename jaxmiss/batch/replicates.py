@@ -98,6 +98,7 @@ def replicate(
     raw_key: np.ndarray,
     bytes_per_replicate: int,
     items: np.ndarray | None = None,
+    hasty: bool = False,
 ) -> Any:
     """Stack the results of `count` replicates of `kernel`: on the same `shared` arrays, and one of `items` each."""
     size, shared = no_wider_than(count, block_size(bytes_per_replicate)), jax.device_put(shared)
@@ -107,7 +108,7 @@ def replicate(
             own = None if items is None else items.take(range(start, start + blocked.span), axis=0, mode="clip")
             return raw_key, np.int64(start), own, shared
 
-        run, starts = program(blocked, *arguments(0)), range(0, count, blocked.span)
+        run, starts = program(blocked, *arguments(0), hasty=hasty), range(0, count, blocked.span)
         return list(run_in_order(lambda start: jax.device_get(run(*arguments(start))), starts, worker_count()))
 
     while True:

@@ -13,6 +13,7 @@ from jaxmiss.cli.common import Device, plain_errors
 from jaxmiss.cli.describe import describe
 from jaxmiss.cli.fit import fit
 from jaxmiss.cli.impute import impute
+from jaxmiss.cli.sensitivity import sensitivity
 from jaxmiss.errors import InputError
 
 app = typer.Typer(
@@ -44,7 +45,7 @@ def _options(
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-for command in (describe, impute, fit):
+for command in (describe, impute, fit, sensitivity):
     app.command()(command)
 
 

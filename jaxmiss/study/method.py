@@ -79,6 +79,7 @@ class Design:
     amputed: tuple[int, ...]
     drivers: tuple[int, ...]  # the complete columns that the gaps may depend on
     estimands: Estimands | Coefficients | Targets
+    monotone: bool = False  # whether a row that lacks one amputed column lacks all later ones
 
     @property
     def family(self) -> str:

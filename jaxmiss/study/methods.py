@@ -21,6 +21,7 @@ from jaxmiss.study.chained_method import Mice
 from jaxmiss.study.method import Design, Method, Sample
 from jaxmiss.study.mixed_methods import LMM, LOCF, MMRM, LeastSquares, RepeatedAnova
 from jaxmiss.study.regression_methods import SAEM, Exact, Semiparametric
+from jaxmiss.study.trial_methods import TRIAL_METHODS
 
 
 class FullData(Method):
@@ -166,5 +167,6 @@ METHODS: dict[str, type[Method]] = {
         LeastSquares,
         RepeatedAnova,
         LOCF,
+        *TRIAL_METHODS,
     )
 }

@@ -126,7 +126,7 @@ class Scenario:
         drivers = tuple(
             j for j, name in enumerate(columns) if j not in amputed + hidden and name in (missing.drivers or columns)
         )
-        self.design = Design(source.n, len(columns), amputed, drivers, estimands)
+        self.design = Design(source.n, len(columns), amputed, drivers, estimands, monotone)
         self.names = self.design.estimands.names(columns)
         if len(set(self.names)) < len(self.names):
             raise InputError(f"The column names {listing(columns)} make two terms with one name. Rename a column.")

@@ -43,10 +43,10 @@ def _copied(column: pd.Series) -> Any:
 
 
 class Dataset:
-    """`frame` holds the formula's columns in every row given, and `used` marks those with nothing missing."""
+    """`frame` and `response` hold every row given, and `used` marks those with nothing missing."""
 
     def __init__(self, formula: GroupedFormula, frame: pd.DataFrame, y: np.ndarray, weights: Any) -> None:
-        self.formula, self.notes, self.index = formula, list[str](), frame.index
+        self.formula, self.notes, self.index, self.response = formula, list[str](), frame.index, y
         self._given = {name: _copied(frame[name]) for name in dict.fromkeys([*formula.covariates, *formula.labels])}
         if formula.repeated:
             self._given[formula.repeated.visit] = _copied(in_visit_order(frame[formula.repeated.visit]))
