@@ -1,5 +1,7 @@
 """The ``jaxmiss`` command. Each subcommand imports what it needs, so that ``--help`` is quick."""
 
+import atexit
+import gc
 import io
 import sys
 from importlib import metadata, resources
@@ -41,6 +43,9 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
+    # Imports and tracing make many objects and little garbage. Sweeping them takes a sixth of a short run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack the script of a column's name
         sys.stdout.reconfigure(errors="backslashreplace")
 
