@@ -113,6 +113,8 @@ def build(values: dict[str, Any]) -> Source:
         raise InputError(f"data.columns cannot hold {listing(sorted(taken))}, which this model uses itself.")
     if section.decay and section.correlation:
         raise InputError("Give data.correlation or data.decay, not both.")
+    if not groups and section.group_sd != ContaminatedData.model_fields["group_sd"].default:
+        raise InputError("data.group_sd needs data.groups, the number of groups.")
     if 2 * groups > section.n:
         raise InputError(f"data.n counts all rows, so {groups} groups need at least {2 * groups}.")
     decayed = (section.decay ** np.abs(np.subtract.outer(range(p), range(p)))).tolist()

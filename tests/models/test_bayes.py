@@ -185,6 +185,42 @@ def test_a_collapsed_sigma_is_not_ok(change, message):
         jm.bayes("y ~ x", data.assign(x=data["x"].to_numpy()[:: -1 if "ties" in message else 1]), **SHORT)
 
 
+def test_a_binary_response_is_not_said_to_be_outliers():
+    data = line(outliers=[])
+    with pytest.warns(jm.FitWarning, match="rests on its floor"):
+        assert jm.bayes("y ~ x", data.assign(y=1.0 * (data["y"] > 1)), **SHORT).outlier_probability.max() < 0.5
+
+
+@pytest.mark.parametrize("options", [SHORT, {"method": "mode"}])
+def test_a_category_of_two_rows_that_disagree_is_not_ok(options):
+    data = line(outliers=[1e6]).assign(x=["rare"] * 2 + ["common"] * 58)
+    with pytest.warns(jm.FitWarning, match="half of the rows with 'x = rare'"):
+        assert jm.bayes("y ~ x", data, **options).status == "unreliable"
+
+
+def test_a_far_group_gets_its_effect_unless_its_rows_are_likelier_outliers():
+    """Thirty rows 1,000 sigmas out cost about 300 in log-likelihood, and three 30. Widening the prior costs 60."""
+    data = line(240, outliers=[]).assign(id=np.arange(240) // 30)
+    large = jm.bayes("y ~ x + (1 | id)", data.assign(y=data["y"] + 1000 * (data["id"] == 0)), chains=2, **SHORT)
+    effects = large.random_effects()["Intercept"]
+    assert effects[0] - effects[1:].mean() == pytest.approx(1000, abs=1)
+    assert large.outlier_probability.max() < 0.9 and not large.notes
+    data.iloc[:3] += [0, 1000, 99]
+    small = jm.bayes("y ~ x + (1 | id)", data, chains=2, **SHORT)
+    assert abs(small.random_effects().loc[99].item()) < 1 and "Every row of id 99 counts" in small.notes[0]
+
+
+def test_an_unseen_level_leaves_other_missing_responses_predicted():
+    found = jm.bayes("y ~ x", line(outliers=[np.nan] * 3).assign(x=["c", "b"] + ["a", "b"] * 29), **SHORT)
+    assert found.predict().isna().tolist() == [True] + [False] * 59
+
+
+def test_a_coefficient_may_have_a_components_name():
+    found = jm.bayes("y ~ s", line().rename(columns={"x": "s"}), **SHORT)
+    assert list(found.draws) == ["Intercept", "s", "sigma", "s[model]"]
+    assert found.draws["s[model]"].mean() == pytest.approx(found.components.loc["s[model]", "estimate"])
+
+
 def test_sleepstudy_is_close_to_reml():
     reml = json.loads((ROOT / "tests" / "reference" / "mixed.json").read_text())["lme4"]["sleepstudy"]
     data = pd.read_csv(ROOT / "configs" / "data" / "sleepstudy.csv")
@@ -235,6 +271,17 @@ def test_the_level_of_the_nile_is_close_to_structts():
     assert (np.abs(level["estimate"] - R["nile"]["smooth"]) < 0.4 * level["std_error"]).all()
     assert found.predict({"date": ["2005-01-01"]}).item() == pytest.approx(level["estimate"].iloc[-1])
     found.plot().canvas.draw()
+
+
+def test_the_level_spans_the_times_without_a_response():
+    data = pd.read_csv(DATA / "nile.csv").assign(hour=pd.to_timedelta(range(100), unit="h"))
+    data["flow"] = data["flow"].where(~data.index.isin([*range(40, 50), 98, 99]))
+    found = jm.bayes("flow ~ 1", data, errors="normal", time="hour", chains=2, **SHORT)
+    level, limits = found.level(), found.predict_interval(kind="mean")
+    assert level.index.equals(pd.Index(data["hour"])) and "1 hour(s)" in found.notes[-1]
+    assert_allclose(level["estimate"], limits["prediction"])
+    assert_allclose(level["conf_high"] - level["conf_low"], limits["high"] - limits["low"], rtol=0.15)
+    assert Time(pd.DataFrame({"t": pd.Categorical([2, 4, 6])}), "t").step == "2"
 
 
 def spatial_posterior(places, y):
@@ -298,6 +345,11 @@ def test_an_aliased_column_is_named():
         ("y ~ x", {}, {"errors": "EH"}, "Did you mean 'eh'"),
         ("y ~ x", {}, {"df": 3}, "df belongs to errors='t'"),
         ("y ~ x", {}, {"gamma": 0}, "gamma must be a number above 0"),
+        ("y ~ x", {}, {"prior_sd": 0.1}, "needs prior='normal'"),
+        ("y ~ x", {}, {"gamma_prior": (1, 1)}, "needs gamma='estimate'"),
+        ("y ~ x", {}, {"s": 0.1, "s_prior": (1, 9)}, "with s estimated"),
+        ("y ~ x", {}, {"correlation": "matern"}, "belongs to a spatial effect"),
+        ("y ~ x", {}, {"time": "y"}, "is the response"),
         ("y ~ x", {}, {"s_prior": 1}, "pair of positive numbers"),
         ("y ~ x", {}, {"draws": 10**6, "chains": 64}, "exceeds the limit"),
         ("y ~ x", {"y": np.inf}, {}, "'y' is infinite"),

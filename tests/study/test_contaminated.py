@@ -54,6 +54,7 @@ def test_groups_with_gaps():
         ({"methods": [{"name": "bayes", "errors": "laplace"}]}, "Unknown errors"),
         ({"methods": [{"name": "bayes_mode", "prior": "horseshoe"}]}, "cannot have the horseshoe"),
         ({"data": DATA | {"correlation": 0.3}}, "not both"),
+        ({"data": DATA | {"group_sd": 2.0}}, "needs data.groups"),
         ({"data": DATA | {"groups": 50}}, "counts all rows"),
         ({"data": DATA | {"groups": 5}, "methods": ["full_data"]}, "Choose from 'bayes'"),
         ({"data": DATA | {"groups": 5}, "missing": {"rate": 0.1, "columns": ["group"]}}, "can have gaps"),

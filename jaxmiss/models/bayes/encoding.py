@@ -12,6 +12,7 @@ from jaxmiss.models.bayes.places import Space, Time
 from jaxmiss.models.regression.encoding import Encoding
 from jaxmiss.models.regression.response import encode_response
 from jaxmiss.tables import frames
+from jaxmiss.tables.formula.design import COMPARISONS
 from jaxmiss.tables.formula.grouped import GroupedFormula, Grouping, Offset, RandomTerm, bind_random, parents
 from jaxmiss.tables.formula.model_frame import Binder, Coder, Formula, independent, independent_of_constant
 
@@ -82,6 +83,8 @@ class Encoded:
         self.formula, self.notes = formula, list[str]()
         self.response = read_response(formula.fixed, frame)
         placing = [*formula.labels, *spatial, *([time] if time else [])]
+        if own := [name for name in (*spatial, time) if name in formula.fixed.response.columns]:
+            raise InputError(f"{listing(own)} is the response, and cannot also be a place or a time.")
         self.frame = frame[list(dict.fromkeys([*formula.covariates, *placing]))].copy()
         shared = _share_within_groups(formula, self.frame, self.notes)
         owner = max(shared.values(), key=list(shared.values()).count, default=None)  # only one grouping's are drawn
@@ -205,6 +208,12 @@ class Encoded:
             if not distinct.all():
                 aliased = listing(np.array(factor.names, object)[~distinct])
                 raise InputError(f"The random effects {aliased} of {name!r} are aliased with its others. Remove them.")
+
+    @property
+    def categorical(self) -> list[str]:
+        """The covariates that the formula treats as categories."""
+        nodes = [f.node for f in self.fixed.design.factors if f.levels is not None and f.node.kind not in COMPARISONS]
+        return list(dict.fromkeys(name for node in nodes for name in node.columns))
 
     def sources(self, factor: Factor) -> tuple[int, ...]:
         """For each effect that involves an incomplete covariate, its column of the model matrix; otherwise -1."""

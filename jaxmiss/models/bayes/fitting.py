@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 from jax import Array
 
 from jaxmiss.errors import InputError, check_choice, check_integer, check_seed, listing
@@ -18,6 +19,7 @@ from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.bayes import posterior
 from jaxmiss.models.bayes.encoding import Encoded
 from jaxmiss.models.bayes.options import ERRORS, check_has_mode, model_and_priors
+from jaxmiss.models.bayes.places import Time
 from jaxmiss.models.bayes.result import BayesFit, ModeFit
 from jaxmiss.models.bootstrap import Resampler
 from jaxmiss.models.fit import status_label
@@ -25,6 +27,7 @@ from jaxmiss.tables.formula.grouped import grouped_formula
 from jaxmiss.tables.frames import Columns, as_frame, select
 
 HEAVY_TAIL = 2.0  # a posterior standard deviation over what a normal with the same 95% interval would have
+SURE = 0.9  # an outlier probability
 
 
 @dataclass(frozen=True)
@@ -68,11 +71,13 @@ def _check_range(encoded: Encoded, scale: float | None) -> None:
 
 def _sigma_advice(encoded: Encoded, priors: Priors, components: dict[str, Any]) -> list[str]:
     sigma, share = components["sigma"], np.median(components.get("s", 0.0))
-    if priors.least_sigma != 0 and (np.mean(sigma <= priors.least_sigma * (1 + 1e-9)) > 0.05 or share > 0.8):
+    if priors.least_sigma != 0 and share > 0.8:
         return [
             "The response has so many ties that the fit clings to them, and counts the other rows as outliers. "
             "Use errors='normal'."
         ]
+    if priors.least_sigma != 0 and np.mean(sigma <= priors.least_sigma * (1 + 1e-9)) > 0.05:
+        return ["The response has so many ties that sigma rests on its floor, the rounding error. Use errors='normal'."]
     if np.median(sigma) < 1e-9 * _spread(encoded.y)[0]:
         return ["Many rows fit exactly, so sigma fell to zero and every other row counts as an outlier."]
     return []
@@ -102,6 +107,41 @@ def _tail_advice(terms: tuple[str, ...], beta: np.ndarray) -> list[str]:
     ] * int(heavy.any())
 
 
+def _outlying_rows(encoded: Encoded, chance: np.ndarray) -> pd.Series:
+    """Which of the rows used are surely outliers; NaN without a response, or without heavy tails to discount them."""
+    return pd.Series(1.0 * (chance[: encoded.n] > SURE)).where(
+        ~np.isnan(encoded.y) & (encoded.model.errors != "normal")
+    )
+
+
+def _category_advice(encoded: Encoded, chance: np.ndarray) -> list[str]:
+    """A category whose rows disagree has a mode for each side, and all chains may stay in one."""
+    sure, split = _outlying_rows(encoded, chance), []
+    if not sure.any():
+        return []
+    rows, categorical = encoded.frame.loc[encoded.used].reset_index(drop=True), encoded.categorical
+    for name in encoded.fixed.needed:
+        if name in categorical or rows[name].nunique() == 2:
+            shares = sure.groupby(rows[name], observed=True, sort=False).mean()
+            split += [f"{name} = {level}" for level in shares.index[shares >= 0.5]]
+    return [
+        f"At least half of the rows with {listing(split)} count as outliers. The fit could as well follow them, "
+        "and its intervals may miss that. Check those rows, or merge categories."
+    ] * bool(split)
+
+
+def _group_notes(encoded: Encoded, chance: np.ndarray) -> list[str]:
+    sure, notes = _outlying_rows(encoded, chance), []
+    for grouping in (factor.grouping for factor in encoded.factors):
+        within = sure.groupby(grouping.codes)
+        if len(lost := grouping.levels[((within.min() == 1) & (within.count() >= 3)).to_numpy()]):
+            notes.append(
+                f"Every row of {grouping.name} {listing(lost.tolist())} counts as an outlier, so such a group's "
+                "effect is near zero. If it truly differs, give it a fixed effect."
+            )
+    return notes
+
+
 def _shared_fields(encoded: Encoded, priors: Priors, mode: bool) -> dict[str, Any]:
     model, data, resampler = encoded.model, encoded.data, None
     if not model.groups and not model.processes:
@@ -126,7 +166,7 @@ def _mode(encoded: Encoded, priors: Priors) -> ModeFit:
     check_has_mode(model)
     mode = jax.device_get(posterior_mode(model, encoded.data, priors))
     components = {name: float(value) for name, value in posterior.components(encoded, priors, mode).items()}
-    advice = _sigma_advice(encoded, priors, components)
+    advice = _sigma_advice(encoded, priors, components) or _category_advice(encoded, mode.outlying)
     status = max(int(mode.status), Status.UNRELIABLE * bool(advice))
     advice += ["The objective was still changing. Use method='gibbs'."] * int(status == Status.NOT_CONVERGED)
     return ModeFit(
@@ -151,15 +191,15 @@ def _posterior(encoded: Encoded, priors: Priors, run: posterior.Run) -> BayesFit
     status, advice = _mixing_advice([*encoded.terms, *run.draws], run)
     with np.errstate(all="ignore"):
         doubts = _sigma_advice(encoded, priors, run.draws)
-        doubts += _tail_advice(encoded.terms, beta) if encoded.model.prior == "flat" else []
+        doubts = doubts or _category_advice(encoded, run.means.outlying)
+        doubts = doubts or (_tail_advice(encoded.terms, beta) if encoded.model.prior == "flat" else [])
         beta = np.where(keep, beta, np.nan)
         covariance = np.atleast_2d(np.cov(beta.T))
-    notes = list(encoded.notes)
+    notes = encoded.notes + _group_notes(encoded, run.means.outlying)
     for place in encoded.places:
-        if place.kind == "level":
-            step = f"{place.unit:g}{' day(s)' * getattr(place, 'dated', False)}"
+        if isinstance(place, Time):
             notes.append(
-                f"The level starts at the intercept, and sd[level] is per step of {step} in {place.names[0]!r}."
+                f"The level starts at the intercept, and sd[level] is per step of {place.step} in {place.names[0]!r}."
             )
     return BayesFit(
         **_shared_fields(encoded, priors, False),
@@ -221,6 +261,8 @@ def bayes(
         check_integer("warmup", warmup, 100, 1_000_000),
         None if draws is None else check_integer("draws", draws, 20, 1_000_000),
     )
+    if spatial is None and correlation != "gaussian":
+        raise InputError("correlation belongs to a spatial effect. Name its coordinates in spatial=.")
     if not isinstance(formula, str):
         raise InputError(f"The formula comes first, as text such as 'y ~ x + z', not {type(formula).__name__}.")
     given = as_frame(data)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxmiss.errors import InputError, check_between, check_choice
-from jaxmiss.kernels.bayes.problem import Model, Priors
+from jaxmiss.kernels.bayes.problem import DEFAULT_PRIORS, Model, Priors
 
 ERRORS = {"eh": "EH", "t": "Student t", "cauchy": "Cauchy", "normal": "normal"}
 
@@ -52,6 +52,14 @@ def model_and_priors(
         gamma=_pair("gamma_prior", gamma_prior),
         coefficients=check_between("prior_sd", prior_sd, 1e-12, 1e12),
     )
+    unused = {
+        "prior_sd needs prior='normal'": prior != "normal" and priors.coefficients != DEFAULT_PRIORS.coefficients,
+        "s_prior needs errors='eh' with s estimated": (errors != "eh" or s is not None)
+        and priors.share != DEFAULT_PRIORS.share,
+        "gamma_prior needs gamma='estimate'": gamma != "estimate" and priors.gamma != DEFAULT_PRIORS.gamma,
+    }
+    if found := [message for message, present in unused.items() if present]:
+        raise InputError(f"{found[0]}, and would have no effect here.")
     return Model(errors, estimate_tail, prior), priors
 
 

@@ -57,25 +57,44 @@ class Space:
         return means, variances
 
 
+def _plain(column: pd.Series) -> pd.Series:
+    return column.astype(object).infer_objects() if isinstance(column.dtype, pd.CategoricalDtype) else column
+
+
 class Time:
     """The distinct times of a frame's rows. The sampler sees them in units of their median spacing."""
 
     kind = "level"
 
     def __init__(self, frame: pd.DataFrame, name: str) -> None:
-        self.names, self.dated = [name], frames.kind(frame[name]) != "number"
-        self.sites, first, self.index = np.unique(self.read(frame), axis=0, return_index=True, return_inverse=True)
-        self.count, self._given = len(self.sites), frame[name].iloc[first]
+        self.names, column = [name], _plain(frame[name])
+        self.elapsed = column.dtype.kind == "m"
+        self.dated = not self.elapsed and frames.kind(column) != "number"
+        self.sites, self.index = np.unique(self.read(frame), axis=0, return_inverse=True)
+        self.count = len(self.sites)
         if not 3 <= self.count <= MAX_TIMES:
             raise InputError(f"{name!r} has {self.count:,} different times; a level takes from 3 to {MAX_TIMES:,}.")
         self.unit = float(np.median(np.diff(self.sites[:, 0])))
 
+    @property
+    def step(self) -> str:
+        """The unit, in words."""
+        if not (self.dated or self.elapsed):
+            return f"{self.unit:g}"
+        lengths = {"day": self.unit, "hour": 24 * self.unit, "minute": 1440 * self.unit, "second": 86400 * self.unit}
+        name = next((name for name, length in lengths.items() if length > 0.999), "second")
+        return f"{lengths[name]:.4g} {name}(s)"
+
     def read(self, frame: pd.DataFrame) -> np.ndarray:
-        """(n, 1): numbers as they are, and dates as days."""
+        """(n, 1): numbers as they are, and dates and durations as days."""
         name = frames.select(frame.columns, self.names)[0]
-        column = frame[name]
+        column = _plain(frame[name])
+        if self.elapsed:
+            if column.dtype.kind != "m":
+                raise InputError(f"The time column {name!r} held durations in the fit. Convert it by pd.to_timedelta.")
+            column = column / pd.Timedelta(days=1)
         if not self.dated:
-            return frames.numbers(frame, [name])
+            return frames.numbers(column.to_frame(), [name])
         if isinstance(column.dtype, pd.PeriodDtype):
             column = column.dt.to_timestamp()
         dates = pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce")
@@ -90,9 +109,6 @@ class Time:
         steps = np.diff(self.sites[:, 0], prepend=self.sites[0]) / self.unit
         length = -(-self.count // 64) * 64 if self.count < 1024 else frames.bucket(self.count)
         return Sites(frames.pad_rows(self.index, 0), np.pad(steps, (0, length - self.count)))
-
-    def labels(self) -> pd.Index:
-        return pd.Index(self._given)
 
     def extend(self, values: np.ndarray, parameters: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As `Space.extend`: a Brownian bridge between the sites, and a free walk beyond them."""

@@ -15,6 +15,7 @@ from jaxmiss.kernels.bayes import diagnostics, sampler
 from jaxmiss.kernels.bayes.coefficients import LAPACK_ABOVE
 from jaxmiss.kernels.bayes.problem import Priors
 from jaxmiss.kernels.numerics.linalg import LAPACK_STACKS_ABOVE
+from jaxmiss.models.bayes import far_groups
 from jaxmiss.models.bayes.encoding import Encoded
 
 LARGE = 8192  # cells of the model matrix
@@ -133,19 +134,33 @@ class _Chains:
 
         return threadpool_limits(max(1, core_count() // (2 * len(self.states))), "blas")
 
+    def _sweep(self) -> list[Any]:
+        """One segment of every chain."""
+        results = list(run_in_order(self._advance, self.states, self.workers))
+        self.states, self.done = [result[0] for result in results], self.done + self.segment
+        return [result[1:] for result in results]
+
+    def warm_up(self) -> None:
+        """Chains that `far_groups` moves warm up for as long again."""
+        length = self.first
+        with self._limits():
+            while self.done < self.first:
+                self._sweep()
+                if self.done == length and self.model.groups and self.model.errors != "normal":
+                    problem, self.states = jax.device_get(self.problem), jax.tree.map(np.array, self.states)
+                    moved = [far_groups.release(self.model, problem, chains.state) for chains in self.states]
+                    if any(moved):
+                        self.first, self.counted = self.first + length, self.counted + length
+
     def run(self, draws: int) -> Any:
         """Go on until there are that many draws, and return their `sampler.Parameters`."""
         with self._limits():
             while self.done < self.first + draws:
-                results = list(run_in_order(self._advance, self.states, self.workers))
-                self.states = [result[0] for result in results]
-                if self.done >= self.first:
-                    drawn, snapped = _joined([result[1:] for result in results], 0)
-                    self.snapshots += [snapped] * (len(self.kept) % self.spacing == 0)
-                    self.kept.append(drawn)
+                drawn, snapped = _joined(self._sweep(), 0)
+                self.snapshots += [snapped] * (len(self.kept) % self.spacing == 0)
+                self.kept.append(drawn)
                 if len(self.snapshots) * self.segment == 2 * FIRST_DRAWS:  # a long run keeps no more than a short one
                     self.snapshots, self.spacing = self.snapshots[::2], 2 * self.spacing
-                self.done += self.segment
         return jax.tree.map(lambda a: a[:, :draws], _joined(self.kept, 1))
 
 
@@ -155,6 +170,7 @@ def sample(encoded: Encoded, priors: Priors, seed: int, chains: int, warmup: int
     if chains * (draws or MOST_DRAWS) * width > MAX_VALUES:
         raise InputError(f"chains x draws x {width} parameters exceeds the limit of {MAX_VALUES:,} values.")
     running, goal = _Chains(encoded, priors, seed, chains, warmup, draws or MOST_DRAWS), draws or FIRST_DRAWS
+    running.warm_up()
     while True:
         whole = running.run(goal)
         named = components(encoded, priors, whole)

@@ -12,6 +12,7 @@ import pandas as pd
 from jaxmiss.errors import InputError, check_between, check_choice, listing
 from jaxmiss.models.bayes import prediction
 from jaxmiss.models.bayes.encoding import Encoded
+from jaxmiss.models.bayes.places import Space, Time
 from jaxmiss.models.bayes.posterior import Mixing, Run
 from jaxmiss.models.contrasts import FormulaFit
 from jaxmiss.models.hypotheses import Hypotheses
@@ -81,8 +82,11 @@ class RobustFit(FormulaFit):
                 )
             return predict(frame), frame.index
         values[:, encoded.used] = predict(frame.loc[encoded.used])
-        if (rest := possible & ~encoded.used).any():
-            with suppress(InputError):  # rows without a response may hold levels that the fit never saw
+        rest = possible & ~encoded.used
+        for name in encoded.categorical:  # rows without a response may hold levels that the fit never saw
+            rest &= (frame[name].isin(frame.loc[encoded.used, name]) | frame[name].isna()).to_numpy()
+        if rest.any():
+            with suppress(InputError):  # or values outside a term's domain
                 values[:, rest] = predict(frame.loc[rest])
         return values, frame.index
 
@@ -156,6 +160,11 @@ class BayesFit(RobustFit):
     def _beta(self) -> np.ndarray:
         return np.where(self._encoded.keep, self._run.beta.reshape(-1, len(self.terms)), np.nan)
 
+    @property
+    def _names(self) -> list[str]:
+        """Of the coefficients, then the components, which give way to a coefficient of the same name."""
+        return [*self.terms, *(f"{name}[model]" if name in self.terms else name for name in self._run.draws)]
+
     def _pvalues(self) -> np.ndarray:
         """Twice the posterior probability of the less likely sign, and never less than the draws can resolve."""
         fewer = np.minimum((self._beta > 0).sum(0), (self._beta < 0).sum(0))
@@ -171,14 +180,16 @@ class BayesFit(RobustFit):
         run = self._run
         draws = np.column_stack([values.ravel() for values in run.draws.values()])
         mixing = {name: values[len(self.terms) :] for name, values in zip(Mixing._fields, run.mixing, strict=True)}
-        return summarise(draws, pd.Index(run.draws, name="term")).assign(median=np.median(draws, 0), **mixing)
+        return summarise(draws, pd.Index(self._names[len(self.terms) :], name="term")).assign(
+            median=np.median(draws, 0), **mixing
+        )
 
     @property
     def draws(self) -> pd.DataFrame:
         """The coefficients and components after each sweep, indexed by chain and draw."""
         index = pd.MultiIndex.from_product(map(range, self._run.beta.shape[:2]), names=["chain", "draw"])
         values = np.column_stack([self._beta, *(values.ravel() for values in self._run.draws.values())])
-        return pd.DataFrame(values, index=index, columns=[*self.terms, *self._run.draws])
+        return pd.DataFrame(values, index=index, columns=self._names)
 
     def effect_intervals(self, grouping: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """The posterior of each group's random effects. `grouping` defaults to the formula's first."""
@@ -200,20 +211,29 @@ class BayesFit(RobustFit):
         groups = means.index.droplevel("term")[:: len(terms)]
         return pd.DataFrame(means.to_numpy().reshape(-1, len(terms)), groups, list(terms), copy=True)
 
-    def _process(self, level: bool, alpha: float) -> pd.DataFrame:
-        for place, values in zip(self._encoded.places, self._run.snapshots.processes, strict=True):
-            if (place.kind == "level") == level:
-                start = self._run.snapshots.parameters.beta[:, :1] * (level and self._encoded.model.intercept)
-                return summarise(start + values[:, : place.count], place.labels(), alpha)
-        raise InputError(f"This fit has no such effect. Give jm.bayes its {'time' if level else 'spatial'} argument.")
+    def _process(self, wanted: type) -> tuple[Any, np.ndarray, np.ndarray]:
+        """Its sites, and each snapshot's values there and parameters."""
+        snapshots = self._run.snapshots
+        for j, place in enumerate(self._encoded.places):
+            if isinstance(place, wanted):
+                return place, snapshots.processes[j][:, : place.count], snapshots.parameters.processes[j]
+        argument = "time" if wanted is Time else "spatial"
+        raise InputError(f"This fit has no such effect. Give jm.bayes its {argument} argument.")
 
     def spatial_effect(self, alpha: float = 0.05) -> pd.DataFrame:
-        """The spatial effect at each place."""
-        return self._process(False, alpha)
+        """The spatial effect at each place of the rows used. `predict` reaches other places."""
+        place, values, _ = self._process(Space)
+        return summarise(values, place.labels(), alpha)
 
     def level(self, alpha: float = 0.05) -> pd.DataFrame:
-        """The level at each time, the intercept included."""
-        return self._process(True, alpha)
+        """The level at each time in the data, with or without a response. It includes the intercept."""
+        place, values, parameters = self._process(Time)
+        given = self._encoded.frame[place.names].dropna()
+        times, first = np.unique(place.read(given), axis=0, return_index=True)
+        mean, variance = place.extend(values, parameters, times)
+        noise = np.sqrt(variance) * np.random.default_rng(0).normal(size=(len(mean), 1))
+        start = self._run.snapshots.parameters.beta[:, :1] * self._encoded.model.intercept
+        return summarise(start + mean + noise - noise.mean(0), pd.Index(given.iloc[first, 0]), alpha)
 
     def _means(self, frame: pd.DataFrame) -> np.ndarray:
         return prediction.means(self._encoded, self._run, frame)
@@ -269,7 +289,7 @@ class BayesFit(RobustFit):
         return [*np.moveaxis(self._run.beta, -1, 0), *self._run.draws.values()][position]
 
     def _trace(self, position: int, remark: str = "") -> fit_plots.Panel:
-        name, mixing = [*self.terms, *self._run.draws][position], self._run.mixing
+        name, mixing = self._names[position], self._run.mixing
         title = f"{remark}{name}: R-hat {mixing.r_hat[position]:.3f}, ESS {mixing.ess[position]:.0f}"
         return partial(bayes_plots.trace, draws=self._series_of(position), title=title)
 
@@ -289,7 +309,7 @@ class BayesFit(RobustFit):
 
     def plot_traces(self, terms: Columns = None) -> Any:
         """The chains of the named coefficients and components; by default of all, or the 24 that mix most slowly."""
-        names = [*self.terms, *self._run.draws]
+        names = self._names
         slowest = sorted(np.argsort(self._run.mixing.ess)[: min(24, np.isfinite(self._run.mixing.ess).sum())])
         chosen = slowest if terms is None else [names.index(str(name)) for name in select(names, terms, "term")]
         return bayes_plots.grid(self.title, list(map(self._trace, chosen)), columns=3, height=1.9)
