@@ -107,7 +107,7 @@ def parse(section: type[Parsed], values: Mapping[str, Any], prefix: str) -> Pars
     key = str(error["loc"][0])
     if error["type"] == "extra_forbidden":
         raise InputError(f"Unknown key {prefix + key!r}. {suggestion(key, section.model_fields)}")
-    if error["type"] == "missing":
+    if error["type"] == "missing" and len(error["loc"]) == 1:
         raise InputError(f"The key {prefix + key!r} is required.")
     reasons = dict.fromkeys(e["msg"].removeprefix("Input ") for e in errors if e["loc"][0] == error["loc"][0])
     shown = repr(values.get(key))

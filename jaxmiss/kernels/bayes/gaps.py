@@ -30,7 +30,7 @@ from jaxmiss.kernels.regression import categorical
 from jaxmiss.kernels.regression import model as joint
 from jaxmiss.kernels.regression.draws import Normal, Sampler, exponential
 from jaxmiss.kernels.regression.model import Basis, Data, Model, Parameters
-from jaxmiss.kernels.regression.saem import _metropolis
+from jaxmiss.kernels.regression.saem import metropolis
 
 VAGUE = 0.01
 
@@ -214,7 +214,7 @@ def _multinomial(noise: Noise, value: Array, z: Array, codes: Array, weight: Arr
 def _step(noise: Noise, tier: Tier, theta: Parameters, current: Data, log_likelihood: Callable[[Data], Array]) -> Data:
     tier = copy.copy(tier)
     tier.log_likelihood = log_likelihood
-    return _metropolis(tier, typed(noise.key()), theta, Normal.of(theta), current)
+    return metropolis(tier, typed(noise.key()), theta, Normal.of(theta), current)
 
 
 def _parameters(noise: Noise, model: Model, theta: Parameters, rows: Data) -> Parameters:

@@ -38,7 +38,7 @@ class _Update(NamedTuple):
     information: Array
 
 
-def _metropolis(sampler: Sampler, key: Array, theta: Parameters, normal: Normal, current: Data) -> Data:
+def metropolis(sampler: Sampler, key: Array, theta: Parameters, normal: Normal, current: Data) -> Data:
     def log_target(rows: Data) -> Array:
         return sampler.response(theta, rows.y, sampler.eta(theta, rows)) + sampler.missingness(theta, rows)
 
@@ -172,7 +172,7 @@ def fit_saem(
     def sweep(key: Array, state: tuple[Array, Array, list[Any]], flat: Array, step: Array) -> Sweep:
         theta = unravel(flat)
         normal = Normal.of(theta)
-        current = _metropolis(sampler, key, theta, normal, rows._replace(x=state[0], codes=state[1]))
+        current = metropolis(sampler, key, theta, normal, rows._replace(x=state[0], codes=state[1]))
         theta, updates = _maximise(sampler, theta, normal, current, free, state[2], step)
         scores, complete = jnp.concatenate([u.scores for u in updates]), block_diag(*(u.information for u in updates))
         return Sweep((current.x, current.codes, [u.average for u in updates]), ravel_pytree(theta)[0], scores, complete)

@@ -42,7 +42,7 @@ class RobustFit(FormulaFit):
     def _hypotheses(self) -> Hypotheses:
         encoded, fixed = self._encoded, self._encoded.fixed
         columns = fixed.read(encoded.frame.loc[encoded.used])
-        values = {name: np.where(np.isnan(v), fixed._typical[name], v) for name, v in columns.items()}
+        values = {name: np.where(np.isnan(v), fixed.typical[name], v) for name, v in columns.items()}
         return Hypotheses(
             fixed.design, fixed.state[0], fixed.columns, encoded.keep, values, fixed.coder.levels, encoded.n
         )

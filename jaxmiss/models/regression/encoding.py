@@ -89,9 +89,7 @@ class Encoding:
             for name, values in observed.items()
             if name in coded or name in self.coder.levels or ((values == values.min()) | (values == values.max())).all()
         }
-        self._typical = {
-            name: values[0] if name in self._levels else values.mean() for name, values in observed.items()
-        }
+        self.typical = {name: values[0] if name in self._levels else values.mean() for name, values in observed.items()}
 
         self.guess = np.nan_to_num(self.matrix(columns, len(frame))[:, ~np.isnan(y)])
         numeric = [name for name in self.covariates if name not in self._levels]
@@ -159,7 +157,7 @@ class Encoding:
 
     def matrix(self, columns: Columns, n: int) -> np.ndarray:
         """The model matrix with a typical value in each gap."""
-        filled = {name: np.where(np.isnan(values), self._typical[name], values) for name, values in columns.items()}
+        filled = {name: np.where(np.isnan(values), self.typical[name], values) for name, values in columns.items()}
         with np.errstate(all="ignore"):
             return self.design.matrix(filled, n, self._design_state)
 
@@ -203,7 +201,7 @@ class Encoding:
                     f"Column {name!r} was modelled as two values, {self._levels[name]}, but has another here."
                 )
             codes.append(np.where(match.any(0), match.argmax(0), -1))
-        fixed = [np.where(np.isnan(columns[name]), self._typical[name], columns[name]) for name in rebuild.fixed]
+        fixed = [np.where(np.isnan(columns[name]), self.typical[name], columns[name]) for name in rebuild.fixed]
         x.append(np.full((len(self.auxiliary), n), np.nan) if auxiliary is None else auxiliary)
         arrays = (
             y,
