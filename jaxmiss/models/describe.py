@@ -16,7 +16,7 @@ from jaxmiss.models.regression.encoding import MAX_LEVELS
 from jaxmiss.report import gap_plots, text
 from jaxmiss.report.document import Document
 from jaxmiss.tables import frames
-from jaxmiss.tables.column_types import MODELLED, column_type
+from jaxmiss.tables.column_types import CODE_NOTE, MODELLED, code_notes, column_type
 from jaxmiss.tables.frames import Columns, as_frame, select
 
 MOST_PATTERNS, MOST_PREDICTORS, MOST_VALUES = 10, 3, 4  # in the summary
@@ -103,21 +103,6 @@ def _values(column: pd.Series, held: str) -> str:
     return (" < " if held == "ordered" else ", ").join(levels[:MOST_VALUES] + ["..."] * (len(levels) > MOST_VALUES))
 
 
-def _code_notes(frame: pd.DataFrame, names: list[Hashable]) -> list[str]:
-    """Values such as -99 or 999 that lie far from all the others."""
-    notes = []
-    for name in names:
-        values = np.unique(frames.numbers(frame, [name]))
-        values = values[~np.isnan(values)]
-        for end, rest in ((values[0], values[1:]), (values[-1], values[:-1])):
-            apart = np.abs(rest - end).min() > np.ptp(rest) or (end < 0 <= rest[0] and rest[0] - end > 4)
-            if apart and set(f"{abs(end):.12g}") == {"9"} and (end < 0 or end > 10):
-                notes.append(
-                    f"In {name!r}, {end:g} looks like a code for a gap. If it is, read the file with it in `missing`."
-                )
-    return notes
-
-
 def _patterns(gaps: pd.DataFrame) -> pd.DataFrame:
     packed = np.ascontiguousarray(np.packbits(gaps.to_numpy(), axis=1))
     _, first, counts = np.unique(packed.view(f"V{packed.shape[1]}"), return_index=True, return_counts=True)
@@ -155,7 +140,8 @@ def describe(data: Any, columns: Columns = None) -> Description:
     given = as_frame(data)
     frame = given[select(given.columns, columns)]
     labels, frame.attrs = given.attrs.get("labels", {}), {}
-    notes = [note for note in given.attrs.get("notes", ()) if not str(note).startswith("Column types")]
+    redone = ("Column types", CODE_NOTE)
+    notes = [note for note in given.attrs.get("notes", ()) if not any(part in str(note) for part in redone)]
     if frame.size > frames.MAX_CELLS:
         raise InputError(f"The table has {frame.size:,} cells; the limit is {frames.MAX_CELLS:,}.")
     gaps, types = frame.isna(), dict[Hashable, str]()
@@ -165,7 +151,7 @@ def describe(data: Any, columns: Columns = None) -> Description:
         except InputError as error:
             types[name] = "mixed"
             notes.append(str(error))
-    notes += _code_notes(frame, [name for name, held in types.items() if held == "number"])
+    notes += code_notes(frame, [name for name, held in types.items() if held == "number"])
     table = pd.DataFrame({"type": types.values(), "gaps": gaps.sum().array, "share": gaps.mean().array}, frame.columns)
     table["distinct"] = [
         frame[name].dropna().astype(str).nunique() if held == "text" else frame[name].nunique()

@@ -1,11 +1,13 @@
 """Turning a file's columns of text into numbers. Each column is indexed by line number."""
 
 import re
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from jaxmiss.errors import InputError
-from jaxmiss.tables.frames import stray_text
+from jaxmiss.tables.frames import select, stray_text
 
 MISSING_MARKS = ("", "na", "nan", "n/a", "#n/a", ".")
 _NUMBER = r"[+-]?(?:[0-9]+(?:{0}[0-9]*)?|{0}[0-9]+)(?:[eE][+-]?[0-9]+)?"
@@ -13,6 +15,29 @@ _COULD_BE_THOUSANDS = r"[+-]?[1-9][0-9]{{0,2}}[{0}][0-9]{{3}}"
 # A number dressed for display: currency, grouped thousands, either decimal mark, per cent.
 _FORMATTED = "[(+$€£¥-]* ?(?:[0-9]+|[0-9]{1,3}(?:[.,' \xa0\u202f][0-9]{3})+)(?:[.,][0-9]+)? ?[%€)]?"
 _IDENTIFIER = r"0[0-9]+|[0-9]{16,18}"  # leading zeros, or more digits than a float keeps
+_TO_ASCII = {ord("\N{MINUS SIGN}"): "-"} | {ord(sign) + 0xFEE0: sign for sign in "0123456789+-.,"}  # from full width
+
+
+class Marks(NamedTuple):
+    """The user's marks for a gap: those of every column, and those of single columns."""
+
+    shared: list[str]
+    own: dict[Hashable, list[str]]
+
+    @classmethod
+    def of(cls, missing: Any) -> "Marks":
+        def listed(marks: Any) -> list[str]:
+            return [] if marks is None else list(map(str, marks if pd.api.types.is_list_like(marks) else [marks]))
+
+        if not isinstance(missing, Mapping):
+            return cls(listed(missing), {})
+        own = {name: listed(marks) for name, marks in missing.items()}
+        return cls(own.pop(None, []), own)
+
+    def by_column(self, columns: pd.Index) -> dict[Hashable, list[str]]:
+        if self.own:
+            select(columns, list(self.own))
+        return {name: self.shared + self.own.get(name, []) for name in columns}
 
 
 def _pattern(mark: str) -> str:
@@ -48,19 +73,22 @@ def decimal_mark(cells: pd.DataFrame, separator: str) -> str:
     return "."
 
 
-def parse_column(column: pd.Series, mark: str, missing: list[str], as_text: bool) -> pd.Series:
-    """A column as integers, floats or text, with missing marks turned into gaps."""
+def parse_column(column: pd.Series, mark: str, missing: list[str], as_text: bool, as_levels: bool) -> pd.Series:
+    """A column as integers, floats or text, with missing marks turned into gaps. Levels may mix numbers and text."""
     column = column.mask(column.str.lower().isin(MISSING_MARKS) | column.isin(missing))
     cells = column.dropna()
     if as_text or (cells.str.fullmatch("[0-9]+").all() and cells.str.fullmatch(_IDENTIFIER).any()):
         return column
-    cells = cells.str.replace("\N{MINUS SIGN}", "-")
+    if cells.str.contains(f"[{''.join(map(chr, _TO_ASCII))}]").any():
+        cells = cells.str.translate(_TO_ASCII)
     numeric = cells.str.fullmatch(_pattern(mark))
     if numeric.all():
         values = cells.str.replace(mark, ".").astype("float64[pyarrow]").astype(float).reindex(column.index)
         values = values.mask(values.isin(numeric_marks(missing)))
         whole = values.notna().all() and cells.str.fullmatch("[+-]?[0-9]{1,15}").all()
         return values.astype(int) if whole else values
+    if as_levels:
+        return column
     stray = stray_text(cells.str.replace(mark, ".").where(numeric, cells))
     measured = cells.nunique() > 10 and cells.str.fullmatch(_pattern(".,") + " [^0-9 ]{1,6}").all()  # 39.1 mm
     if len(stray) or measured or (numeric | cells.str.fullmatch(_FORMATTED)).mean() > 0.5:
@@ -68,7 +96,8 @@ def parse_column(column: pd.Series, mark: str, missing: list[str], as_text: bool
         if line == column.index[0] and not any(map(str.isdigit, cells[line])) and numeric.iloc[1:].all():
             raise InputError(
                 f"Column {column.name!r} holds numbers, but line {line} has {cells[line]!r}. If that line is the "
-                f"header, give skip={line - 1}; if it holds units, remove it; otherwise correct the cell."
+                f"header, give skip={line - 1}; if it holds units, remove it; otherwise correct the cell, or list it "
+                "in `missing`."
             )
         raise InputError(
             f"Column {column.name!r} holds numbers, but line {line} has {cells[line]!r} (the decimal mark is "

@@ -1,6 +1,7 @@
 """What a column holds, in the words that descriptions show and that choose its imputation method."""
 
 import re
+from collections.abc import Hashable
 from typing import Literal
 
 import numpy as np
@@ -11,6 +12,7 @@ from jaxmiss.tables.frames import FEW_LEVELS, kind
 
 ColumnType = Literal["number", "binary", "ordered", "category", "constant", "empty", "identifier", "date", "text"]
 MODELLED = ("number", "binary", "ordered", "category")
+CODE_NOTE = "looks like a code for a gap. If it is, read the file with it in `missing`."
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
@@ -34,6 +36,13 @@ def _is_date(column: pd.Series) -> bool:
     return inferred.startswith(("date", "time", "period"))
 
 
+def _is_packed_date(values: np.ndarray) -> bool:
+    """As in 20240131."""
+    if not ((values > 1900_00_00) & (values < 2100_00_00) & (values % 1 == 0)).all():
+        return False
+    return pd.to_datetime(np.unique(values).astype(int).astype(str), format="%Y%m%d", errors="coerce").notna().all()
+
+
 def _is_identifier(column: pd.Series, values: np.ndarray | None, distinct: int) -> bool:
     """By name or as row numbers. `values` are those of a numeric column. Few values make a group, whatever its name."""
     name, count = str(column.name), column.count()
@@ -53,6 +62,8 @@ def column_type(column: pd.Series) -> ColumnType:
         return "date"
     held = kind(column)
     values = column.dropna().to_numpy(float) if held == "number" else None
+    if values is not None and np.isfinite(values).all() and _is_packed_date(values):
+        return "date"
     inferred = pd.api.types.infer_dtype(column, skipna=True)
     if held == "other" and inferred not in ("string", "categorical"):
         return "text"
@@ -76,3 +87,15 @@ def shown_type(column: pd.Series) -> str:
         return column_type(column)
     except InputError:
         return "mixed"
+
+
+def code_notes(frame: pd.DataFrame, names: list[Hashable]) -> list[str]:
+    """On values such as -99 or 999 that lie far from all the others of the numeric columns `names`."""
+    notes = []
+    for name in names:
+        values, counts = np.unique(frame[name].dropna().to_numpy(float), return_counts=True)
+        for end, rest in ((values[0], values[1:]), (values[-1], values[:-1])):
+            apart = np.abs(rest - end).min() > np.ptp(rest) or (end < 0 <= rest[0] and rest[0] - end > 4)
+            if apart and set(f"{abs(end):.12g}") == {"9"} and (end != 9 or counts[-1] > 1):
+                notes.append(f"In {name!r}, {end:g} {CODE_NOTE}")
+    return notes

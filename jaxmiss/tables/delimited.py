@@ -2,16 +2,17 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError, listing
-from jaxmiss.tables.cells import MISSING_MARKS, decimal_mark, is_number, parse_column
+from jaxmiss.tables.cells import MISSING_MARKS, Marks, decimal_mark, is_number, parse_column
 from jaxmiss.tables.frames import select
 
 SEPARATORS = (",", ";", "\t", "|")
@@ -29,7 +30,7 @@ class _Layout(NamedTuple):
 
 def _layout(content: str, separator: str, skip: int | None) -> _Layout:
     """Find the header: the first row that has the usual number of fields and names every column in use."""
-    reader = csv.reader(io.StringIO(content[:10_000_000]), delimiter=separator)
+    reader = csv.reader(io.StringIO(content[:10_000_000]), delimiter=separator, skipinitialspace=True)
     filled = (([cell.strip() for cell in row], reader.line_num) for row in reader if "".join(row).strip())
     rows = list(islice(filled, SAMPLE_ROWS))
     if skip is not None:
@@ -65,7 +66,7 @@ def _choose_layout(content: str, separator: str | None, skip: int | None) -> _La
 
     best = max(layouts, key=merit)
     names = [name for name in best.header if name]
-    numeric = [name for name in names if is_number(name) or name.casefold() in MISSING_MARKS]
+    numeric = [name for name in names if is_number(name) or (name.casefold() in MISSING_MARKS and name != "Na")]
     if not names or (skip is None and (len(numeric) == len(names) or (numeric and best.title_lines))):
         raise InputError(
             "Found no header: a row above the data that names every column, with as many fields as the data rows. "
@@ -79,7 +80,7 @@ def _choose_layout(content: str, separator: str | None, skip: int | None) -> _La
 
 def _cells(content: str, layout: _Layout) -> pd.DataFrame:
     """The stripped text of each row below the header, indexed by line number."""
-    reader = csv.reader(io.StringIO(content), delimiter=layout.separator, strict=True)
+    reader = csv.reader(io.StringIO(content), delimiter=layout.separator, skipinitialspace=True, strict=True)
     rows, lines = [], []
     for _ in reader:
         if reader.line_num >= layout.header_line:
@@ -110,9 +111,47 @@ def _refuse_total(frame: pd.DataFrame) -> None:
             raise InputError(f"Line {line} looks like a row of totals, not an observation. Remove it.")
 
 
+def _refuse_data_as_header(cells: pd.DataFrame, line: int) -> None:
+    """Without a header, the first row would be lost. Its numbers stand beside text like that below it."""
+
+    def shape(cell: str) -> str:
+        return re.sub("[0-9]+", "0", cell)
+
+    words = [name for name in cells if not is_number(name)]
+    if len(words) < cells.shape[1] and any(shape(name) in map(shape, cells[name][:SAMPLE_ROWS]) for name in words):
+        raise InputError(
+            f"Line {line} looks like data, so there is no header. Add a row of names; or if it is one, give "
+            f"skip={line - 1}."
+        )
+
+
+def _refuse_spaced(cells: pd.DataFrame) -> None:
+    """Numbers separated by spaces would pass for one column of text."""
+    if cells.shape[1] == 1 and (width := len(cells.columns[0].split())) > 1:
+        rows = [cell.split() for cell in cells.iloc[:SAMPLE_ROWS, 0]]
+        if all(len(row) == width for row in rows) and any(map(is_number, rows[0])):
+            raise InputError("Its fields seem to be separated by spaces. If so, give ' ' as `separator`.")
+
+
+def _refuse_footnote(cells: pd.DataFrame) -> None:
+    """A sentence below a column of labels would pass for one more observation, with every value missing."""
+    alone = (cells.iloc[:, 1:] == "").to_numpy(bool).all(1)
+    end = len(cells) - np.argmin(alone[::-1])
+    prose = cells.iloc[:, 0].str.contains("[ :*\N{FULLWIDTH COLON}※]").to_numpy(bool)
+    if prose[end:].any() and not prose[:end].any():
+        raise InputError(f"Line {cells.index[prose][0]} looks like a footnote, not an observation. Remove it.")
+
+
 def parse(
-    content: str, separator: str | None, skip: int | None, decimal: str | None, missing: list[str], text: Iterable[str]
+    content: str,
+    separator: str | None,
+    skip: int | None,
+    decimal: str | None,
+    missing: Marks,
+    text: Iterable[str],
+    levelled: list[Any],
 ) -> pd.DataFrame:
+    """The columns in `text` stay text, and those in `levelled` do if they are not all numbers."""
     layout = _choose_layout(content, separator, skip)
     cells = _cells(content, layout)
     filled = (cells != "").to_numpy(bool)
@@ -127,10 +166,18 @@ def parse(
     cells = cells.set_axis(layout.header, axis=1).loc[filled.any(1)]
     labels = cells.iloc[:, 0].to_numpy() if not layout.header[0] and filled[:, 0].any() else None
     cells = cells.loc[:, [bool(name) for name in layout.header]]
+    if skip is None:
+        _refuse_data_as_header(cells, layout.header_line)
+    if separator is None:
+        _refuse_spaced(cells)
     as_text = select(cells.columns, text) if text else []
     mark = decimal or decimal_mark(cells.drop(columns=as_text), layout.separator)
-    frame = pd.DataFrame({name: parse_column(cells[name], mark, missing, name in as_text) for name in cells})
+    marks = missing.by_column(cells.columns)
+    frame = pd.DataFrame(
+        {name: parse_column(cells[name], mark, marks[name], name in as_text, name in levelled) for name in cells}
+    )
     _refuse_total(frame)
+    _refuse_footnote(cells)
     frame.index = pd.RangeIndex(len(frame)) if labels is None else pd.Index(labels)
     frame.attrs["notes"] = notes
     return frame

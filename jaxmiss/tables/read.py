@@ -9,7 +9,8 @@ import pandas as pd
 
 from jaxmiss.errors import InputError, check_choice, check_integer, listing
 from jaxmiss.tables import delimited, typed_files
-from jaxmiss.tables.column_types import shown_type
+from jaxmiss.tables.cells import Marks
+from jaxmiss.tables.column_types import code_notes, shown_type
 from jaxmiss.tables.frames import as_frame, select
 from jaxmiss.tables.typed_files import LABELLED, MAX_BYTES, PARQUET, SPREADSHEETS
 
@@ -22,12 +23,12 @@ def _refuse_other_options(given: dict[str, Any], *usable: str) -> None:
         raise InputError(f"The options {listing(unusable)} do not apply to this format.")
 
 
-def _read(path: Path, given: dict[str, Any], missing: list[str], text: Iterable[str]) -> pd.DataFrame:
+def _read(path: Path, given: dict[str, Any], missing: Marks, text: Iterable[str], levelled: list[Any]) -> pd.DataFrame:
     suffix = path.suffix.lower()
     if suffix in SPREADSHEETS:
         _refuse_other_options(given, "sheet", "skip", "decimal")
         content, dates, notes = typed_files.sheet_text(path, given["sheet"])
-        frame = delimited.parse(content, "\t", given["skip"], given["decimal"], missing, text)
+        frame = delimited.parse(content, "\t", given["skip"], given["decimal"], missing, text, levelled)
         for name, column in frame.select_dtypes("string").items():
             if name not in text and column.notna().any() and column.dropna().isin(dates).all():
                 frame[name] = pd.to_datetime(column, format="ISO8601")
@@ -42,8 +43,8 @@ def _read(path: Path, given: dict[str, Any], missing: list[str], text: Iterable[
         frame = as_frame(typed_files.labelled(path, given["encoding"], given["catalog"], missing))
     else:
         _refuse_other_options(given, "separator", "decimal", "encoding", "skip")
-        content = path.read_text(given["encoding"] or ENCODING)
-        return delimited.parse(content, given["separator"], given["skip"], given["decimal"], missing, text)
+        content = path.read_text(given["encoding"] or ENCODING).removeprefix("\N{BYTE ORDER MARK}")
+        return delimited.parse(content, given["separator"], given["skip"], given["decimal"], missing, text, levelled)
     for name in select(frame.columns, text) if text else []:
         frame[name] = frame[name].convert_dtypes().astype("string")
     return frame
@@ -83,7 +84,7 @@ def read_table(
     decimal: str | None = None,
     encoding: str = ENCODING,
     skip: int | None = None,
-    missing: Iterable[str | float] = (),
+    missing: Iterable[str | float] | Mapping[str | None, Any] = (),
     text: Iterable[str] = (),
     categories: Iterable[str] = (),
     ordered: Mapping[str, Sequence[Any]] | None = None,
@@ -94,7 +95,8 @@ def read_table(
 
     The separator, the decimal mark and title rows above the header are recognised; where the file is ambiguous,
     the error names the option that settles it. `skip` is the number of lines above the header. Empty cells, ``NA``,
-    ``NaN``, ``N/A`` and a lone dot are missing, and `missing` adds other marks, such as -99.
+    ``NaN``, ``N/A`` and a lone dot are missing, and `missing` adds other marks, such as -99. As a dict it gives
+    each column its own, with those for every column under None.
 
     Columns of numbers become numeric unless listed in `text` or `categories`. `ordered` gives columns' levels from
     low to high. `sheet` names a workbook's sheet (default: the largest), and `catalog` is a SAS file of labels.
@@ -107,12 +109,15 @@ def read_table(
         raise InputError(f"separator must be one character, not {separator!r}.")
     if skip is not None:
         check_integer("skip", skip, 0, delimited.SAMPLE_ROWS // 2)
-    marks = [str(mark) for mark in ([missing] if isinstance(missing, str | int | float) else missing)]
+    if not isinstance(ordered := ordered or {}, Mapping):
+        raise InputError(f"ordered must be a dict such as {{'pain': ['none', 'mild', 'severe']}}, not {ordered!r}.")
+    categories = [categories] if isinstance(categories, str) else list(categories or ())
     given = {"separator": separator, "decimal": decimal, "skip": skip, "sheet": sheet, "catalog": catalog}
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"It is larger than the limit of {MAX_BYTES:,} bytes.")
-        frame = _read(path, given | {"encoding": None if encoding == ENCODING else encoding}, marks, text)
+        given["encoding"] = None if encoding == ENCODING else encoding
+        frame = _read(path, given, Marks.of(missing), text, [*categories, *ordered])
     except UnicodeError:
         raise InputError(
             f"{path} is not text in the encoding {encoding!r}. Save it as UTF-8 CSV, or give `encoding`, such as "
@@ -124,12 +129,13 @@ def read_table(
         raise InputError(f"Cannot read {path}: {error}") from None
     for name in select(frame.columns, categories) if categories else []:
         frame[name] = frame[name].convert_dtypes().astype("category")
-    for name, levels in (ordered or {}).items():
+    for name, levels in ordered.items():
         frame[name] = _in_order(frame[select(frame.columns, name)[0]], levels)
     attrs, frame.attrs = frame.attrs, {}  # pandas would copy them with every column
     types, by_type = {name: shown_type(frame[name]) for name in frame}, dict[str, list[Any]]()
     for name, held in types.items():
         by_type.setdefault(held, []).append(name)
     shown = "; ".join(f"{held}: {listing(names, MOST_NAMED)}" for held, names in by_type.items())
-    frame.attrs = attrs | {"notes": [*attrs["notes"], *_spelling_notes(frame, types), f"Column types. {shown}."]}
+    doubts = [*_spelling_notes(frame, types), *code_notes(frame, by_type.get("number", []))]
+    frame.attrs = attrs | {"notes": [*attrs["notes"], *doubts, f"Column types. {shown}."]}
     return frame

@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from jaxmiss.errors import InputError, check_choice, listing
-from jaxmiss.tables.cells import MISSING_MARKS, numeric_marks
+from jaxmiss.tables.cells import MISSING_MARKS, Marks, numeric_marks
 from jaxmiss.tables.frames import MAX_CELLS
 
 PARQUET = (".parquet", ".pq")
@@ -33,9 +33,9 @@ def _check_size(rows: int, columns: int) -> None:
         raise InputError(f"It has {rows * columns:,} cells; the limit is {MAX_CELLS:,}.")
 
 
-def without_marks(frame: pd.DataFrame, missing: list[str]) -> pd.DataFrame:
-    """`frame` with gaps for the usual marks in its text, and for those in `missing` anywhere."""
-    for name in frame:
+def without_marks(frame: pd.DataFrame, marks: Marks) -> pd.DataFrame:
+    """`frame` with gaps for the usual marks in its text, and for the user's anywhere."""
+    for name, missing in marks.by_column(frame.columns).items():
         column = frame[name]
         if column.dtype.kind in "fiu":
             marked = column.isin(numeric_marks(missing))
@@ -109,7 +109,7 @@ def _categorical(column: pd.Series, labels: dict[Any, str], ordered: bool) -> pd
     return pd.Series(pd.Categorical.from_codes(codes, names, ordered=ordered), column.index)
 
 
-def labelled(path: Path, encoding: str | None, catalog: Path | None, missing: list[str]) -> pd.DataFrame:
+def labelled(path: Path, encoding: str | None, catalog: Path | None, marks: Marks) -> pd.DataFrame:
     """The format's own missing codes become gaps, and a column whose every value has a label becomes categorical."""
     library, kind = _library("pyreadstat"), LABELLED[path.suffix.lower()]
     read, options = (
@@ -125,10 +125,13 @@ def labelled(path: Path, encoding: str | None, catalog: Path | None, missing: li
         raise InputError(
             f"It is damaged, is not a {path.suffix} file, or needs another `encoding` ({error})."
         ) from None
-    frame, notes = without_marks(frame, missing), []
-    for name in frame:
+    frame, notes = without_marks(frame, marks), []
+    for name, missing in marks.by_column(frame.columns).items():
         labels = meta.variable_value_labels.get(name) or formats.get(meta.variable_to_label.get(name), {})
-        column = frame[name].mask(frame[name].isin([code for code, label in labels.items() if label in missing]))
+        gaps = [code for code, label in labels.items() if label in missing or label.lower() in MISSING_MARKS[1:]]
+        column = frame[name].mask(frame[name].isin(gaps))
+        if not labels and pd.api.types.infer_dtype(column) == "string":
+            column = column.str.strip()
         values = column.dropna().unique() if labels else []
         named = {_cell_text(value): labels[value] for value in values if value in labels}
         if named and len(named) == len(values):

@@ -34,6 +34,8 @@ def read(tmp_path):
         "\ufeff" + CLEAN,
         "Trial export\n\n" + CLEAN,
         "Trial export,,,\nMade,2027,,\n,,,\n" + CLEAN,
+        CLEAN.replace(",drug", ', "drug"'),
+        CLEAN.replace("70", "\uff17\uff10"),
         "sep=;\n" + CLEAN.replace(",", ";"),
     ],
 )
@@ -56,6 +58,32 @@ def test_options(read):
     assert read("a\n1,5\n2,5\n", separator=";")["a"].tolist() == [1.5, 2.5]
 
 
+def test_what_only_looks_unclear_is_read(read):
+    assert list(read("Labs\nid,Na,K\n1,140,4\n2,141,5\n")) == ["id", "Na", "K"]
+    assert list(read("id,2019,2020\na,1,2\nb,3,4\n")) == ["id", "2019", "2020"]
+    assert list(read("\ufeffa,b\n1,2\n", encoding="utf-8")) == ["a", "b"]
+    assert read("a b\n1  2\n3 4\n", separator=" ")["b"].tolist() == [2, 4]
+    assert len(read("id,a\nA1,22\nA2,\n")) == 2
+    births = "n,b\n1,1\n2,2\n3+,4\n1,1\n"
+    assert read(births, ordered={"n": ["1", "2", "3+"]})["n"].cat.codes.tolist() == [0, 1, 2, 0]
+    assert read(births, categories="n")["n"].cat.categories.tolist() == ["1", "2", "3+"]
+    assert "date: 'seen'" in read("seen,b\n20240131,1\n20240201,2\n,2\n20231105,3\n").attrs["notes"][-1]
+
+
+def test_marks_of_one_column_leave_the_others_alone(read):
+    content = "smoker,age\n0,9\n9,-99\n1,12\n9,10\n"
+    assert [note.split(" looks like a code")[0] for note in read(content).attrs["notes"][:2]] == [
+        "In 'smoker', 9",
+        "In 'age', -99",
+    ]
+    frame = read(content, missing={"smoker": 9, None: [-99]})
+    np.testing.assert_equal(frame.to_numpy().T, [[0, np.nan, 1, np.nan], [9, np.nan, 12, 10]])
+    with pytest.raises(jm.InputError, match="Did you mean 'smoker'"):
+        read(content, missing={"smoke": 9})
+    with pytest.raises(jm.InputError, match="must be a dict"):
+        read(content, ordered=["smoker"])
+
+
 def test_numbers_survive_a_round_trip(read):
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 2)) * [1e-9, 1e12], columns=["a", "b"])
     pd.testing.assert_frame_equal(read(frame.to_csv(index=False)), frame, check_exact=True)
@@ -66,6 +94,10 @@ def test_numbers_survive_a_round_trip(read):
     [
         ("", "no header"),
         ("1,2\n3,4\n", "no header"),
+        ("1,m,3.5\n2,f,4.5\n3,m,5\n", "Line 1 looks like data"),
+        ("P01,50\nP02,61\nP03,44\n", "Line 1 looks like data"),
+        ("a b\n1 x\n2 y\n", "separated by spaces"),
+        ("id,a\nA1,22\nA2,\nSource: registry,\n", "Line 4 looks like a footnote"),
         ("a,b\n", "no rows"),
         ("a,a\n1,2\n", "more than once"),
         ("a,b\n1,2\n3\n4,5\n", "Line 3 has 1 fields"),

@@ -52,6 +52,13 @@ def test_labels_and_missing_codes(tmp_path):
     np.testing.assert_equal(jm.read_table(tmp_path / "a.dta")["x"].to_numpy(), [1.5, np.nan, 0])
 
 
+def test_labelled_marks_and_padded_text_are_read_as_in_csv(tmp_path):
+    given = pd.DataFrame({"smoker": [0, 1, 9], "arm": ["a", " a", "b"]})
+    pyreadstat.write_dta(given, tmp_path / "a.dta", variable_value_labels={"smoker": {0: "no", 1: "yes", 9: "N/A"}})
+    frame = jm.read_table(tmp_path / "a.dta")
+    assert (frame["smoker"].cat.codes.tolist(), frame["arm"].tolist()) == ([0, 1, -1], ["a", "a", "b"])
+
+
 def test_a_workbook_as_people_keep_it(tmp_path):
     book, day = openpyxl.Workbook(), datetime.date(2020, 3, 1)
     rows = [["Export"], [], ["id", "seen", "dose"], ["007", day, 1.5], [], ["008", None, "N/A"], ["009", day, 2]]

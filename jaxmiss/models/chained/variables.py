@@ -105,7 +105,7 @@ def choose(
     used, left = dict[Hashable, ColumnType](), dict[str, list[Hashable]]()
     for name, held in types.items():
         column = frame[name]
-        if held == "identifier" and name in named and frames.kind(column) == "number":
+        if held in ("identifier", "date") and name in named and frames.kind(column) == "number":
             held = "number"
         elif held in PASSED_THROUGH and name in named and pd.api.types.infer_dtype(column) in ("string", "categorical"):
             held = "category" if column.nunique() < column.count() else held
