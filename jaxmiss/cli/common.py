@@ -32,6 +32,7 @@ def several(flag: str, metavar: str, text: str) -> Any:
 
 File = Annotated[Path, typer.Argument(help="CSV, TSV, Parquet, Excel, SAS, SPSS or Stata.")]
 Missing = Annotated[list[str] | None, several("--missing", "MARK", "A further mark for a gap, as in --missing=-99.")]
+MissingIn = Annotated[list[str] | None, several("--missing-in", "COLUMN=A,B", "Marks for a gap in this column alone.")]
 Text = Annotated[list[str] | None, several("--text", "COLUMN", "Keep this column as text.")]
 Category = Annotated[list[str] | None, several("--category", "COLUMN", "This column's numbers are categories.")]
 Ordered = Annotated[list[str] | None, several("--ordered", "COLUMN=A,B,C", "This column's levels, from low to high.")]
@@ -94,13 +95,14 @@ def read(given: Mapping[str, Any]) -> "pd.DataFrame":
     """The table that a command's parameters describe."""
     from jaxmiss.tables.read import read_table
 
-    names = "missing", "text", "categories", "separator", "decimal", "encoding", "skip", "sheet", "catalog"
+    names = "text", "categories", "separator", "decimal", "encoding", "skip", "sheet", "catalog"
     options = {name: given[name] for name in names if given[name] is not None}
     if options.get("separator") in ("tab", r"\t"):
         options["separator"] = "\t"
     ordered = {name: split(levels) for name, levels in pairs("--ordered", given["ordered"]).items()}
+    own = {name: split(marks) for name, marks in pairs("--missing-in", given["missing_in"]).items()}
     with working("Reading"):
-        return read_table(given["file"], ordered=ordered, **options)
+        return read_table(given["file"], ordered=ordered, missing={None: given["missing"]} | own, **options)
 
 
 def check_output(path: Path | None, given: Mapping[str, Any]) -> None:

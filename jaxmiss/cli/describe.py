@@ -12,6 +12,7 @@ def describe(
     form: common.Formats = None,
     force: common.Force = False,
     missing: common.Missing = None,
+    missing_in: common.MissingIn = None,
     text: common.Text = None,
     categories: common.Category = None,
     ordered: common.Ordered = None,

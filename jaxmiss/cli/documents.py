@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxmiss.models.bayes.result import BayesFit
 from jaxmiss.models.regression.result import LogisticFit
 from jaxmiss.models.side_by_side import Comparison
 from jaxmiss.report.document import Document
@@ -19,7 +20,11 @@ def of_fit(result: Any, file_notes: list[str], full: bool) -> Document:
         elif len(ratios):
             tables["Odds ratios"] = ratios
     if main is result:
-        tables |= {f"{table.index.name or 'further term'}s".capitalize(): table for table in result._more_tables()}
+        for table in result._more_tables():
+            kind = "component" if table.index.name == "term" else table.index.name or "further term"
+            tables[f"{kind}s".capitalize()] = table
+    if full and isinstance(result, BayesFit):
+        tables["Components"] = result.components
     facts = {"status": main.status} | {
         name.lower().replace(" ", "_").replace("-", "_"): v for name, v in main._facts().items()
     }

@@ -62,6 +62,7 @@ def fit(
     force: common.Force = False,
     device: common.Device = "auto",
     missing: common.Missing = None,
+    missing_in: common.MissingIn = None,
     text: common.Text = None,
     categories: common.Category = None,
     ordered: common.Ordered = None,
@@ -88,6 +89,7 @@ def fit(
     with common.plain_errors():
         check_choice("model", model, MODELS)
         from jaxmiss.cli.documents import of_fit
+        from jaxmiss.report.spreadsheet import unmarked
 
         function, chosen = getattr(jaxmiss, model), common.pairs("--set", settings)
         options = _options(function, chosen | ({} if event is None else {"event": event}), seed)
@@ -95,6 +97,8 @@ def fit(
         common.check_output(out, given)
         form, frame = common.chosen_format(form, out), common.read(given)
         imputations: jaxmiss.Imputations | None = None
+        if ".imp" in frame and file.suffix.lower() != ".parquet":
+            frame = unmarked(frame)
         if event is not None:
             options["event"] = _event(frame, formula, event)
         if ".imp" in frame:

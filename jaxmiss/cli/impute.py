@@ -62,7 +62,8 @@ def _write_long(imputations: "Imputations", out: Path) -> list[str]:
         spreadsheet.write_csv(parts, path, "\t" if out.suffix.lower() == ".tsv" else ",")
     notes = {
         "In {}, text that a spreadsheet would run got a leading apostrophe.": spreadsheet.marked_columns(data),
-        "A text file does not keep the declared levels of {}, or their order.": list(data.select_dtypes("category")),
+        "A text file keeps neither the order of the levels of {}, nor that numbers among them are levels: give "
+        "`jaxmiss fit` --ordered or --category for them.": list(data.select_dtypes("category")),
     }
     return [f"{note.format(listing(names))} Parquet has no such loss." for note, names in notes.items() if names]
 
@@ -89,6 +90,7 @@ def impute(
     force: common.Force = False,
     device: common.Device = "auto",
     missing: common.Missing = None,
+    missing_in: common.MissingIn = None,
     text: common.Text = None,
     categories: common.Category = None,
     ordered: common.Ordered = None,
@@ -129,6 +131,9 @@ def impute(
             "derived": pairs("--derive", derive),
             "delta": {name: _delta(shift) for name, shift in pairs("--delta", delta).items()},
         }
+        named = {name for option in (*options.values(), *options["predictors"].values()) for name in option}
+        if both := [name for name in exclude or () if name in named]:
+            raise InputError(f"--exclude leaves out {listing(both)}, which another option brings in. Drop one.")
         form, frame = common.chosen_format(form, report), common.read(given)
         refuse_long(frame)
         options |= {"columns": included(frame, exclude), "cluster": cluster or None, "analysis": analysis}

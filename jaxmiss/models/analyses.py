@@ -33,6 +33,7 @@ class Source(NamedTuple):
     scope: Scope
     status: str
     notes: tuple[str, ...]
+    uneven: frozenset[Hashable]  # the columns whose remaining gaps differ between imputations
 
 
 def parsed(model: Callable[..., Any], arguments: tuple[Any, ...], data: pd.DataFrame) -> GroupedFormula | None:
@@ -44,6 +45,10 @@ def parsed(model: Callable[..., Any], arguments: tuple[Any, ...], data: pd.DataF
     ):
         return None
     return grouped_formula(arguments[0], data.rename(columns=str))
+
+
+def is_bayes(model: Callable[..., Any]) -> bool:
+    return getattr(model, "__module__", None) == "jaxmiss.models.bayes.fitting"
 
 
 def formula_columns(formula: GroupedFormula, data: pd.DataFrame, options: dict[str, Any]) -> list[Hashable]:
@@ -90,11 +95,14 @@ def fit(source: Source, model: Callable[..., Any], arguments: tuple[Any, ...], o
 
     with warnings.catch_warnings(), frozen_bases() if formula else nullcontext():
         warnings.simplefilter("ignore", FitWarning)  # one warning below stands for all
-        result = _as_batch(model, arguments[0], frame, source.m, options) if formula else None
+        alike = names is not None and source.uneven.isdisjoint(names)
+        result = _as_batch(model, arguments[0], frame, source.m, options) if alike else None
         pooled, statuses = result or pool_fits(_fitted(model(*arguments, frame(i), **options)) for i in range(source.m))
     own = [*_statuses(statuses), *pooled.notes]
     if Status[pooled.status.upper()] > Status.BOUNDARY:
         warn(" ".join([f"Status {pooled.status}.", *own]))
+    if is_bayes(model) and options.get("errors") != "normal":
+        own.append("Imputation models do not resist outliers. If there are any, fit this model to the data with gaps.")
     if pooled.imputations_needed > 1.5 * source.m:
         own.append(
             f"Another seed could change these figures noticeably: use about {pooled.imputations_needed} imputations."

@@ -54,6 +54,10 @@ class Imputations(Sequence[pd.DataFrame]):
         """The data with their gaps, in all the columns that a completed frame has."""
         return self._frame
 
+    @property
+    def _uneven(self) -> frozenset[Hashable]:
+        return frozenset()
+
     def _completed(self, index: int, names: list[Hashable] | None = None) -> pd.DataFrame:
         names = list(self._incomplete) if names is None else names
         result = self._incomplete[names].copy()
@@ -86,10 +90,14 @@ class Imputations(Sequence[pd.DataFrame]):
             raise InputError(
                 "The analysis comes first, and must be a model such as jm.linear or a function of a frame."
             )
+        if not arguments and "formula" in options:
+            arguments = (options.pop("formula"),)
         scope = self._scope
         for name in self._unfilled:
             scope.predictors.pop(str(name), None)
-        source = analyses.Source(len(self), self._incomplete, self._completed, scope, self.status, self.notes)
+        source = analyses.Source(
+            len(self), self._incomplete, self._completed, scope, self.status, self.notes, self._uneven
+        )
         return analyses.fit(source, analysis, arguments, options)
 
     def compare(self, model: Callable[..., Any], formula: str, **options: Any) -> Comparison:

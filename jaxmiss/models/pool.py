@@ -118,6 +118,7 @@ def pool_fits(fits: Iterable[Any]) -> tuple[PooledFit, list[str]]:
     """Pool jaxmiss or statsmodels fits, one per imputation, and list their statuses."""
     estimates, dfs, statuses, terms, within = [], [], [], None, np.zeros(())
     whole, formulas, notes = list[FormulaFit](), list[Hypotheses](), dict[str, str]()
+    components = []
     for fit in fits:
         params, covariance = _flat(fit)
         terms = terms or list(params.index)
@@ -131,6 +132,8 @@ def pool_fits(fits: Iterable[Any]) -> tuple[PooledFit, list[str]]:
         else:
             dfs.append(np.asarray(fit.df_resid if getattr(fit, "use_t", False) else np.inf))
         if isinstance(fit, FormulaFit):
+            if (table := getattr(fit, "components", None)) is not None:
+                components.append(table["estimate"])
             whole += [fit] * (type(fit)._combine is not FormulaFit._combine)
             formulas += [fit._hypotheses] * (len(formulas) < max(2, stackable(fit._hypotheses)))
     assert terms is not None
@@ -138,6 +141,8 @@ def pool_fits(fits: Iterable[Any]) -> tuple[PooledFit, list[str]]:
     fields: dict[str, Any] = (
         {"title": f"{fit.title}, pooled over {m} imputations", "_links": fit._links} if statuses else {}
     )
+    if components:
+        fields["_components"] = pd.concat(components, axis=1).mean(axis=1).to_frame("estimate")
     if formulas and _same_coding(formulas):
         fields |= {"_fits": tuple(whole), "_formula": stacked(formulas)}
     elif formulas:

@@ -54,6 +54,7 @@ class PooledFit(FormulaFit):
     _formula: Hypotheses | None = None
     _fits: Sequence[FormulaFit] = ()  # the fits themselves, if each contrast has degrees of freedom of its own
     _log_odds: bool = False
+    _components: pd.DataFrame | None = None
 
     @classmethod
     def of(cls, terms: Sequence[Any], each: np.ndarray, within: np.ndarray, df: Any, **fields: Any) -> "PooledFit":
@@ -91,11 +92,10 @@ class PooledFit(FormulaFit):
 
     @property
     def components(self) -> pd.DataFrame:
-        """A mixed model's variances and correlations, averaged over the imputations."""
-        tables = [fit.components["estimate"] for fit in self._fits if hasattr(fit, "components")]
-        if not tables:
-            raise AttributeError("Only a pooled mixed model has components.")
-        return pd.concat(tables, axis=1).mean(axis=1).to_frame("estimate")
+        """A mixed or Bayesian model's other parameters, such as its variances, averaged over the imputations."""
+        if self._components is None:
+            raise AttributeError("Only a pooled mixed or Bayesian model has components.")
+        return self._components.copy()
 
     def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
         """Each coefficient's odds ratio with its interval, p-value and fraction of missing information."""

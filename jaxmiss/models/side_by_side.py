@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError
-from jaxmiss.models.analyses import REGRESSIONS, formula_columns, parsed
+from jaxmiss.models.analyses import REGRESSIONS, formula_columns, is_bayes, parsed
 from jaxmiss.models.chained.clusters import Clusters
 from jaxmiss.models.fit import Fit
 from jaxmiss.models.pooled import PooledFit
@@ -80,8 +80,9 @@ def compare(
         subject = formula.repeated.subject if formula.repeated else formula.random[0].factors
         codes = Clusters.of(data.rename(columns=str)[list(subject)]).codes
         complete = np.bincount(codes, ~complete)[codes] == 0
-        notes.append("Complete cases are the groups without any gap. The likelihood uses every complete row.")
-    if model in REGRESSIONS or formula.labels:
+        rows = "" if is_bayes(model) else " The likelihood uses every complete row."
+        notes.append(f"Complete cases are the groups without any gap.{rows}")
+    if model in REGRESSIONS or formula.labels or is_bayes(model):
         runs["likelihood"] = lambda: model(written, data, **options)
     fits: dict[str, Fit] = {"imputed": pooled}
     for method, run in runs.items():

@@ -28,6 +28,11 @@ class StoredImputations(Imputations):
     def _scope(self) -> Scope:
         return Scope({}, {}, set(), set())
 
+    @property
+    def _uneven(self) -> frozenset[Hashable]:
+        gaps = self._long.isna().to_numpy(bool)[self._rows]
+        return frozenset(self._long.columns[(gaps != gaps[0]).any((0, 1))])
+
     def __repr__(self) -> str:
         return f"{len(self)} stored imputations of {len(self._frame)} rows, in {listing(self._long)}"
 

@@ -96,7 +96,7 @@ def distributions(data: pd.DataFrame, drawn: dict[Hashable, list[pd.Series]], of
             _shares(ax, observed, copies)
         else:
             _densities(ax, observed.to_numpy(float), [copy.to_numpy(float) for copy in copies])
-        ax.set_title(f"{literal(name)} ({len(copies[0]):,} gaps)", fontsize=10)
+        ax.set_title(f"{literal(name)} ({len(copies[0]):,} missing)", fontsize=10)
     for ax in axes.flat[len(drawn) :]:
         ax.remove()
     keys = [

@@ -33,6 +33,19 @@ def _safe(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
+def unmarked(table: pd.DataFrame) -> pd.DataFrame:
+    """A table read from CSV, without the apostrophes that writing it added."""
+
+    def plain(cell: Any) -> Any:
+        return cell[1:] if isinstance(cell, str) and cell != cell[1:] and _inert(cell[1:]) == cell else cell
+
+    table = table.rename(columns=plain)
+    for name, column in table.select_dtypes("string").items():
+        if column.str.startswith("'").any():
+            table[name] = column.map(plain).astype(column.dtype)
+    return table
+
+
 def as_csv(table: pd.DataFrame) -> str:
     """`table` without its index."""
     return _safe(table).to_csv(index=False, lineterminator="\n")

@@ -51,6 +51,16 @@ def test_impute_then_fit_equals_the_library(data, name):
         assert_allclose(table, expected.fit(jm.linear, FORMULA).tidy())
 
 
+def test_fit_reads_the_names_and_levels_that_impute_was_given(tmp_path, monkeypatch, air):
+    monkeypatch.chdir(tmp_path)
+    air = air.rename(columns={"Wind": "=1+1"}).assign(**{"<b>": ["-a", "@b", "c"] * 51})
+    air.to_csv("air.csv", index=False)
+    run("impute air.csv --out long.csv -m 5 --exclude '<b>' --missing-in Ozone=41")
+    assert jm.read_table("long.csv")["Ozone"].isna().sum() == 38
+    content = json.loads(run("fit linear 'Ozone ~ `=1+1` + `<b>`' long.csv --format json").stdout)
+    assert [row["term"] for row in content["estimates"]] == ["Intercept", "=1+1", "<b>[T.@b]", "<b>[T.c]"]
+
+
 def test_fit_by_likelihood_and_side_by_side(data, tmp_path):
     content = json.loads(run(f"fit linear '{FORMULA}' air.csv --set method=complete_case --format json").stdout)
     assert (content["status"], content["rows"], content["estimates"][1]["term"]) == ("ok", 111, "日照")
@@ -72,6 +82,7 @@ def test_fit_by_likelihood_and_side_by_side(data, tmp_path):
         ("impute air.csv --out a.xlsx", "must end in"),
         ("impute air.csv --out a.csv --bounds Wind=0", "LOW:HIGH"),
         ("impute air.csv --out a.csv --method Wind", "NAME=VALUE"),
+        ("impute air.csv --out a.csv --exclude Wind --method Wind=normal", "another option brings in"),
         ("describe absent.sav", "No such file"),
         ("fit logit 'y ~ x' air.csv", "Did you mean 'logistic'"),
         ("fit linear 'Temp ~ wind' air.csv", "Did you mean 'Wind'"),

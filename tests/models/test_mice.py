@@ -144,6 +144,14 @@ def test_chains_run_on_while_they_drift():
     assert jm.mice(frame, methods="normal").iterations > 10
 
 
+def test_slow_chains_get_a_note():
+    frame = normal_frame(0, 250, 3).assign(x2=lambda d: d["x1"] + 0.4 * d["x2"])
+    frame.loc[0, ["x1", "x2"]] = np.nan
+    imputations = jm.mice(frame, iterations=10, methods="normal")
+    assert (imputations.status, imputations.rhat.max(axis=None) > 1.5) == ("ok", True)
+    assert "move slowly" in " ".join(imputations.notes)
+
+
 def test_separation_gives_sensible_draws():
     frame = jm.read_table(DATA / "nhanes2.csv")
     frame["hyp"] = frame["hyp"].where(frame["hyp"].isna(), np.where(frame["age"] == "20-39", "no", "yes"))

@@ -68,6 +68,25 @@ def test_odds_ratios_and_statsmodels_with_several_equations(imputations):
         several.anova()
 
 
+def test_the_formula_may_be_named(imputations):
+    assert imputations.fit(jm.linear, formula=FORMULA).params.equals(imputations.fit(jm.linear, FORMULA).params)
+
+
+def test_gaps_left_in_one_imputation_are_fitted_as_gaps(imputations):
+    long = imputations.long()
+    long.loc[(long[".imp"] == 2) & (long[".id"] < 6), "bmi"] = np.nan
+    uneven = jm.from_long(long)
+    assert_allclose(uneven.fit(jm.linear, FORMULA).estimates.iloc[1], jm.linear(FORMULA, uneven[1]).params)
+
+
+def test_a_bayesian_model_is_pooled_and_compared(imputations):
+    comparison = imputations.compare(jm.bayes, "chl ~ age", method="mode")
+    assert list(comparison.fits) == ["complete_case", "imputed", "likelihood"]
+    sigmas = [jm.bayes("chl ~ age", frame, method="mode").components.loc["sigma", "estimate"] for frame in imputations]
+    assert comparison.fits["imputed"].components.loc["sigma", "estimate"] == pytest.approx(np.mean(sigmas))
+    assert "do not resist outliers" in " ".join(comparison.notes)
+
+
 def test_three_analyses_side_by_side(air):
     formula = "Ozone ~ Solar.R + Wind + Temp"
     comparison = jm.mice(air).compare(jm.linear, formula)

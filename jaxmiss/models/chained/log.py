@@ -9,11 +9,12 @@ from jaxmiss.errors import InputError, listing
 from jaxmiss.kernels.missing.chained.plan import CATEGORICAL
 from jaxmiss.kernels.missing.chained.view import Event
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models.chained.convergence import drifting
+from jaxmiss.models.chained.convergence import drifting, rhat
 from jaxmiss.models.chained.problem import Problem
 from jaxmiss.models.chained.running import Chains
 
 COLUMNS = ["column", "event", "predictors", "imputations", "first_iteration", "last_iteration"]
+SLOW_ABOVE = 1.5  # R-hat, which is noisy over so few sweeps
 # Each event's name, its status, and its note, in which {} stands for the columns.
 EVENTS = {
     Event.ALIASED: ("collinear", Status.OK, "Collinear predictors were left out of the models of {}; see `events`."),
@@ -74,7 +75,7 @@ def _model_notes(problem: Problem) -> list[str]:
         extra = ", with the other columns as main effects" * (len(problem.variables) > len(imputer.analysed))
         notes.append(f"Compatible with {imputer.analysis.formula.text}{extra}.")
     if imputer.cluster and (alone := imputer.frame[imputer.cluster].isna().any(axis=1).sum()):
-        notes.append(f"{alone} rows lack the cluster, and each counts as a cluster of its own.")
+        notes.append(f"Rows that lack the cluster ({alone}) each count as a cluster of their own.")
     for name, delta in imputer.delta.items():
         notes.append(f"Not MAR: the imputations of {name!r} are shifted by {getattr(delta, 'text', delta)}.")
     for group in problem.twins:
@@ -102,5 +103,10 @@ def judge(problem: Problem, chains: Chains, events: pd.DataFrame) -> tuple[Statu
         status = max(status, Status.NOT_CONVERGED)
         notes.append(
             f"After {chains.trace.shape[1]} sweeps the values of {listing(moving)} still drift. Raise `iterations`."
+        )
+    elif slow := problem.names((rhat(chains.trace) > SLOW_ABOVE).any(0) & problem.wanted):
+        notes.append(
+            f"The chains of {listing(slow)} show no drift, but move slowly (R-hat above {SLOW_ABOVE}). Check that "
+            "more `iterations` leave the results alone."
         )
     return status, notes
