@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 from jax.typing import ArrayLike
 
 from jaxmiss.kernels.integrated.model import Model
@@ -110,23 +111,9 @@ def _maximise(
     return IntegratedFit(x, found.cov, llf, modes, found.step, rule.nodes, jnp.array(0.0), found.evaluations, status)
 
 
-@partial(jax.jit, static_argnames="model")
-def fit_integrated(
-    model: Model,
-    rows: Any,
-    start: Array,
-    rules: Rule | Ladder,
-    prior: Array | None = None,
-    tolerance: ArrayLike = 1e-10,
-    max_iterations: ArrayLike = 200,
+def _climb(
+    model: Model, rows: Any, start: Array, rules: Ladder, prior: Any, tolerance: ArrayLike, max_iterations: Any
 ) -> IntegratedFit:
-    """Fit from x = `start` until the squared Newton step in standard errors is below `tolerance`.
-
-    With a `Ladder`, each rule starts from the answer of the one before, until a rung moves neither the estimates,
-    nor their errors, nor the log-likelihood. `prior` (d, d) is the precision of a normal penalty on x.
-    """
-    if isinstance(rules, Rule):
-        return _maximise(model, rows, start, rules, prior, tolerance, max_iterations)
     spreads = model.roles(len(start))[0]
 
     def climb(state: tuple[IntegratedFit, Array, Array]) -> tuple[IntegratedFit, Array, Array]:
@@ -148,6 +135,27 @@ def fit_integrated(
     fit = lax.while_loop(lambda state: (state[1] < rules.count) & ~state[2], climb, first)[0]
     moved = jnp.where(rules.count > 1, fit.moved, 0.0)
     return fit._replace(moved=moved, status=require(moved < ADRIFT, Status.UNRELIABLE, fit.status))
+
+
+@partial(jax.jit, static_argnames="model")
+def fit_integrated(
+    model: Model,
+    rows: Any,
+    start: Array,
+    rules: Rule | Ladder,
+    prior: Array | None = None,
+    tolerance: ArrayLike = 1e-10,
+    max_iterations: ArrayLike = 200,
+) -> IntegratedFit:
+    """Fit from x = `start` until the squared Newton step in standard errors is below `tolerance`.
+
+    With a `Ladder`, each rule starts from the answer of the one before, until a rung moves neither the estimates,
+    nor their errors, nor the log-likelihood. `prior` (d, d) is the precision of a normal penalty on x.
+    """
+    search: Any = partial(_maximise if isinstance(rules, Rule) else _climb, model)
+    # On a CPU, fits that need different numbers of steps are quicker one by one than side by side.
+    search = sequential_vmap(search) if jax.default_backend() == "cpu" else search
+    return search(rows, start, rules, prior, tolerance, max_iterations)
 
 
 def estimate_components(model: Model, units: Units, x: Array, cov: Array) -> tuple[Array, Array]:

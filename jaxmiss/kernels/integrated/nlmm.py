@@ -59,9 +59,9 @@ class NLMM(Model, Integrand):
     def dispersions(self, extras: Array, unit: Array) -> Array:
         return (unit[np.array(ERRORS[self.error])] * (extras if self.error == "combined" else jnp.exp(extras))) ** 2
 
-    def units(self, rows: Rows) -> Units:
+    def units(self, rows: Rows, xp: Any = jnp) -> Units:
         each = np.split(np.array(self.random, int), np.cumsum(self.terms))[:-1]
-        return Units(tuple(jnp.diag(rows.unit[own]) for own in each), rows.noise)
+        return Units(tuple(xp.diag(rows.unit[own]) for own in each), rows.noise)
 
     def belongs(self) -> np.ndarray:
         """(r, p)"""

@@ -164,7 +164,11 @@ def by_group(values: Array, owner: Array | None, groups: int) -> Array:
     """Sums (..., G) of `values` over the stacks of each group. Their last axes are those of `owner`."""
     if owner is None:
         return values
-    return jnp.zeros((*values.shape[: values.ndim - owner.ndim], groups)).at[..., owner].add(values, mode="promise_in_bounds")
+    return (
+        jnp.zeros((*values.shape[: values.ndim - owner.ndim], groups))
+        .at[..., owner]
+        .add(values, mode="promise_in_bounds")
+    )
 
 
 def by_stack(values: Array, owner: Array | None) -> Array:

@@ -1,4 +1,4 @@
-"""Comparing linear mixed models by AIC, BIC and the likelihood ratio."""
+"""Comparing mixed models by AIC, BIC and the likelihood ratio."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +11,9 @@ from jaxmiss.errors import InputError
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.fit import status_label
 from jaxmiss.models.hypothesis import TestResult
-from jaxmiss.models.mixed.conditioning import spans
-from jaxmiss.models.mixed.problem import Problem, same_groups
+from jaxmiss.models.mixed.conditioning import same_groups, spans
+from jaxmiss.models.mixed.grouped_fit import GroupedFit
+from jaxmiss.models.mixed.problem import Problem
 from jaxmiss.models.mixed.result import LinearMixedFit
 from jaxmiss.report import text
 from jaxmiss.tables.formula.grouped import parents
@@ -45,12 +46,8 @@ class Comparison:
 def _same_fixed(first: Problem, second: Problem) -> bool:
     """Whether the restricted likelihoods are of the same contrasts of y, on the same scale."""
     sizes = [np.log(np.abs(np.diagonal(p.basis.fixed)) / p.basis.scale).sum() for p in (first, second)]
-    return _fixed_nested(first, second) and len(first.arrays.x) == len(second.arrays.x) and bool(np.isclose(*sizes))
-
-
-def _fixed_nested(small: Problem, large: Problem) -> bool:
-    offset = (small.data.encode().offset - large.data.encode().offset) * np.ones(small.data.n)
-    return spans(large.arrays.x, np.vstack([small.arrays.x, offset]))
+    nested = first.special_case(second)[0] and spans(second.arrays.x, first.arrays.x)
+    return nested and len(first.arrays.x) == len(second.arrays.x) and bool(np.isclose(*sizes))
 
 
 def _covariance_nested(small: Problem, large: Problem) -> tuple[bool, int]:
@@ -79,16 +76,41 @@ def _covariance_nested(small: Problem, large: Problem) -> tuple[bool, int]:
     return True, zeros + (own is None and other is not None and other.structure.kind == "sp_exp")
 
 
-def _nested(small: LinearMixedFit, large: LinearMixedFit) -> int | None:
+def _nested(small: GroupedFit, large: GroupedFit) -> int | None:
     """How many variances the first model sets to zero, if it is a special case of the second."""
-    nested, zeros = _covariance_nested(small._problem, large._problem)
-    fewer = small._free_parameters < large._free_parameters
-    return zeros if nested and fewer and _fixed_nested(small._problem, large._problem) else None
+    first, second = small._problem, large._problem
+    otherwise, more = first.special_case(second)
+    if not otherwise or small._free_parameters >= large._free_parameters or not spans(second.arrays.x, first.arrays.x):
+        return None
+    nested, zeros = _covariance_nested(first, second)
+    return zeros + more if nested else None
+
+
+def _linear(fits: list[Any]) -> tuple[str, list[Any], list[str]]:
+    """The likelihood that all the fits can be compared by, their estimates by it, and what that took."""
+    reml = all(fit.reml and _same_fixed(fit._problem, fits[0]._problem) for fit in fits)
+    estimates = [fit._estimate if fit.reml == reml else fit._problem.fit(False, "profiled", 200) for fit in fits]
+    note = "Refitted by ML, since REML compares only fits with the same fixed effects."
+    return "REML" if reml else "ML", estimates, [note] * (not reml and any(fit.reml for fit in fits))
+
+
+def _integrated(fits: list[Any]) -> tuple[str, list[Any], list[str]]:
+    if any(fit._problem.penalty for fit in fits):
+        raise InputError("A penalised fit is not the maximum of its likelihood, so it cannot be compared.")
+    if len({tuple(getattr(fit._problem, "trials", ())) for fit in fits}) > 1:
+        raise InputError("The fits have different numbers of trials, so their likelihoods cannot be compared.")
+    laplace = any(fit.nodes == 1 and fit.groups for fit in fits)
+    estimates = [fit._problem.fit(1) if laplace and fit.nodes > 1 else fit._estimate for fit in fits]
+    note = "Refitted by Laplace's approximation, so that its error does not pass for a difference between the models."
+    return "ML", estimates, [note] * (laplace and any(fit.nodes > 1 for fit in fits))
 
 
 def _check(fits: tuple[Any, ...]) -> None:
-    if len(fits) < 2 or not all(isinstance(fit, LinearMixedFit) for fit in fits):
-        raise InputError("Give two or more fits of jm.lmm. For a model without groups, use jm.lmm('y ~ x', data).")
+    if len(fits) < 2 or not all(isinstance(fit, GroupedFit) and type(fit) is type(fits[0]) for fit in fits):
+        raise InputError(
+            "Give two or more fits, all of jm.lmm, of jm.glmm or of jm.nlmm. Each also fits a model without groups, as "
+            "in jm.lmm('y ~ x', data)."
+        )
     first = fits[0]._problem.data
     for data in (fit._problem.data for fit in fits[1:]):
         if data.n != first.n or not np.array_equal(data.y, first.y):
@@ -100,18 +122,16 @@ def _check(fits: tuple[Any, ...]) -> None:
             raise InputError("The fits have different weights, so neither is a special case of the other.")
 
 
-def compare(*fits: LinearMixedFit) -> Comparison:
-    """AIC, BIC and likelihood-ratio tests of `jm.lmm` fits to the same rows.
+def compare(*fits: GroupedFit) -> Comparison:
+    """AIC, BIC and likelihood-ratio tests of mixed models' fits to the same rows.
 
-    Unless all are by REML with the same fixed effects, they are refitted by ML. A test that sets a variance to zero
-    takes an equal mixture of chi-squares on df - 1 and df degrees of freedom.
+    Linear models are refitted by ML unless all are by REML with the same fixed effects. If one likelihood is Laplace's
+    approximation, so are all. A test that sets a variance to zero takes an equal mixture of chi-squares on df - 1 and df
+    degrees of freedom.
     """
     _check(fits)
-    ranked, notes, rows = sorted(fits, key=lambda fit: fit._free_parameters), [], []
-    reml = all(fit.reml and _same_fixed(fit._problem, fits[0]._problem) for fit in fits)
-    estimates = [fit._estimate if fit.reml == reml else fit._problem.fit(False, "profiled", 200) for fit in ranked]
-    if not reml and any(fit.reml for fit in fits):
-        notes.append("Refitted by ML, since REML compares only fits with the same fixed effects.")
+    ranked, rows = sorted(fits, key=lambda fit: fit._free_parameters), []
+    how, estimates, notes = (_linear if isinstance(fits[0], LinearMixedFit) else _integrated)(ranked)
     llf = [fit._problem.llf(estimate) for fit, estimate in zip(ranked, estimates, strict=True)]
     for j, fit in enumerate(ranked):
         size, test = fit._free_parameters, (np.nan, np.nan, np.nan, "")
@@ -134,10 +154,10 @@ def compare(*fits: LinearMixedFit) -> Comparison:
     notes += ["Some fit is not a proper maximum."] * (worst > Status.BOUNDARY)
     names = [f"{j + 1}: {fit._model}" for j, fit in enumerate(ranked)]
     table = pd.DataFrame(rows, names, ["parameters", "llf", "aic", "bic", "statistic", "df", "p_value", "against"])
-    return Comparison(f"Models compared by {'REML' if reml else 'ML'}", table, status_label(worst, notes), tuple(notes))
+    return Comparison(f"Models compared by {how}", table, status_label(worst, notes), tuple(notes))
 
 
-def lr_test(first: LinearMixedFit, second: LinearMixedFit) -> TestResult:
+def lr_test(first: GroupedFit, second: GroupedFit) -> TestResult:
     result = compare(first, second)
     statistic, df, pvalue = result.table.iloc[1][["statistic", "df", "p_value"]]
     if np.isnan(pvalue):

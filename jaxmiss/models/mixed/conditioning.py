@@ -7,6 +7,7 @@ import numpy as np
 from jaxmiss.errors import InputError, listing
 from jaxmiss.models.mixed.dataset import Dataset, Encoded
 from jaxmiss.models.mixed.layout import Arrays
+from jaxmiss.tables.formula.grouped import parents
 from jaxmiss.tables.formula.model_frame import independent
 
 CELLS_AT_ONCE = 1 << 17
@@ -42,6 +43,21 @@ def spans(basis: np.ndarray, columns: np.ndarray) -> bool:
     """Whether `columns` (j, n) are combinations of the rows of `basis`, which are orthonormal in the mean."""
     rest = columns - (columns @ basis.T / basis.shape[1]) @ basis
     return bool((np.linalg.norm(rest, axis=1) <= 1e-6 * np.linalg.norm(columns, axis=1)).all())
+
+
+def same_groups(first: np.ndarray, second: np.ndarray) -> bool:
+    return first.max() == second.max() and parents(first, second) is not None
+
+
+def refuse_repeated_effects(data: Dataset, arrays: Arrays) -> None:
+    """Refuse random effects that the fixed effects, or other random ones, already hold."""
+    for j, (term, z) in enumerate(zip(data.terms, arrays.z, strict=True)):
+        name, codes, count = term.grouping.name, term.grouping.codes, term.grouping.count
+        if count * len(z) <= len(arrays.x) and all(spans(arrays.x, z * (codes == group)) for group in range(count)):
+            raise InputError(f"The fixed effects already fit each {name!r} on its own. Make it fixed or random.")
+        for other in data.terms[:j]:
+            if "Intercept" in term.names and "Intercept" in other.names and same_groups(codes, other.grouping.codes):
+                raise InputError(f"{other.grouping.name!r} and {name!r} are the same groups. Keep one of them.")
 
 
 class Basis(NamedTuple):

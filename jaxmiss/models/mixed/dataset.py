@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError, check_choice, listing
+from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.mixed.visits import Visits, in_visit_order
 from jaxmiss.tables import frames
 from jaxmiss.tables.formula.grouped import GroupedFormula, Grouping, Offset, bind_random
@@ -106,6 +107,23 @@ class Dataset:
         with np.errstate(all="ignore"):
             z = [term.matrix(values, n, self.state) for term in self.terms]
             return Encoded(self.design.matrix(values, n, self.state), z, self._offset(values, self.state))
+
+    def encode_frame(self, frame: pd.DataFrame) -> tuple[Encoded, np.ndarray]:
+        """The model's columns in another frame, and which of its rows have them all. The others hold zeros."""
+        values, n = self.coder(frame, self.formula.covariates), len(frame)
+        known = ~np.isnan([np.zeros(n), *values.values()]).any(0)
+        x, z, offset = self.encode({name: np.where(known, v, self.values[name][0]) for name, v in values.items()}, n)
+        known &= np.isfinite(np.vstack([x, *z, offset * np.ones(n)])).all(0)
+        return Encoded(np.where(known, x, 0.0), [np.where(known, own, 0.0) for own in z], offset), known
+
+    def hypotheses(self, keep: np.ndarray) -> Hypotheses:
+        """`keep` marks the columns that are not aliased."""
+        values = {name: self.values[name] for name in self.formula.fixed.covariates}
+        return Hypotheses(self.design, self.state, self.columns, keep, values, self.coder.levels, self.n)
+
+    def notes_with(self, keep: np.ndarray) -> list[str]:
+        aliased = [column.name for column, kept in zip(self.columns, keep, strict=True) if not kept]
+        return self.notes + [f"Aliased with earlier terms, and not estimated: {listing(aliased)}."] * bool(aliased)
 
     def by_row(self, values: np.ndarray) -> np.ndarray:
         """Values (n, ...) of the rows used, among all the rows given."""

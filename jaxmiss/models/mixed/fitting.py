@@ -15,6 +15,7 @@ from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.fit import MAX_ITERATIONS, status_label
 from jaxmiss.models.mixed import simulation
 from jaxmiss.models.mixed.dataset import Dataset, with_text_names
+from jaxmiss.models.mixed.grouped_fit import boundary_note
 from jaxmiss.models.mixed.inference import ClusterRobust, KenwardRoger, Satterthwaite
 from jaxmiss.models.mixed.problem import Estimate, Problem
 from jaxmiss.models.mixed.result import LinearMixedFit
@@ -50,15 +51,7 @@ def _advice(problem: Problem, estimate: Estimate, method: str) -> list[str]:
     status, names = estimate.fit.status, problem.component_names
     simpler = "Choose a simpler covariance" + (", or list some in `fallback`." if problem.data.visits else ".")
     if status == Status.BOUNDARY:
-        edge = [
-            n for n, v in zip(names, estimate.components, strict=True) if (v == 0 if n[0] == "v" else abs(v) > 1 - 1e-6)
-        ]
-        where = (
-            f"{listing(edge)} is at the edge of its range"
-            if edge
-            else "a covariance matrix is at the edge of its range"
-        )
-        return [f"The estimate of {where}. The fit is valid, and a simpler covariance would fit as well."]
+        return [boundary_note(names, estimate.components)]
     if status <= Status.UNRELIABLE:
         return []
     if unseen := _unseen(problem):

@@ -44,7 +44,7 @@ class Layout(NamedTuple):
         return 4 * length * stacks + 2 * own * d * (model.blocks or stacks) + (model.k + 2) * c * c + pairs
 
 
-def _rounded(count: int, smallest: int, steps: int) -> int:
+def rounded(count: int, smallest: int, steps: int) -> int:
     """`count` rounded up to one of `steps` sizes per doubling, so that similar data share compiled code."""
     step = max(smallest, (1 << count.bit_length() - 1) // steps)
     return -(-count // step) * step
@@ -57,7 +57,7 @@ def _zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
-def _ranks(owner: np.ndarray) -> np.ndarray:
+def ranks(owner: np.ndarray) -> np.ndarray:
     """Each item's number among those with the same owner."""
     order, counts, ranks = np.argsort(owner, kind="stable"), np.bincount(owner), np.empty(len(owner), int)
     ranks[order] = np.arange(len(owner)) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -110,12 +110,12 @@ def _by_subject(schedule: Schedule, alone: bool) -> tuple[tuple[int, int], np.nd
     if alone and 0 < visits <= 2 * longest:
         arms = parents(subject, arm)
         assert arms is not None
-        width = _rounded(int(np.bincount(arms).max()), 16, 8)
-        stack = arms * width + _ranks(arms)
+        width = rounded(int(np.bincount(arms).max()), 16, 8)
+        stack = arms * width + ranks(arms)
         return (visits, structure.arms * width), visit * structure.arms * width + stack[subject], stack, True
     count = int(subject.max()) + 1
-    stacks = _rounded(count, 16 if longest < 50 else 1, 8)
-    return (longest, stacks), _ranks(subject) * stacks + subject, np.arange(count), False
+    stacks = rounded(count, 16 if longest < 50 else 1, 8)
+    return (longest, stacks), ranks(subject) * stacks + subject, np.arange(count), False
 
 
 def _check_size(layout: Layout) -> None:
@@ -153,16 +153,16 @@ def arrange(arrays: Arrays) -> Layout:
         return result.reshape(*values.shape[:-1], *shape)
 
     homes = [
-        (found, _ranks(found) if found.max() + 1 < len(found) else np.zeros_like(found)) for found in inner.values()
+        (found, ranks(found) if found.max() + 1 < len(found) else np.zeros_like(found)) for found in inner.values()
     ]
     terms = [Term(len(arrays.z[j]), int(copy.max()) + 1) for j, (_, copy) in zip(inner, homes, strict=True)]
     groups = [laid(copy[arrays.codes[j]]) if copy.any() else None for j, (_, copy) in zip(inner, homes, strict=True)]
     outer = order[len(inner) :]
     model = Model(
         tuple(terms),
-        tuple(Term(len(arrays.z[j]), _rounded(int(arrays.codes[j].max()) + 1, 8, 16)) for j in outer),
+        tuple(Term(len(arrays.z[j]), rounded(int(arrays.codes[j].max()) + 1, 8, 16)) for j in outer),
         schedule.structure if schedule else None,
-        0 if schedule else _rounded(int(block.max()) + 1, 32, 8),
+        0 if schedule else rounded(int(block.max()) + 1, 32, 8),
     )
     weight = laid(np.ones(n, bool) if arrays.weight is None else arrays.weight)
     group = (*groups, *(laid(arrays.codes[j]) for j in outer))

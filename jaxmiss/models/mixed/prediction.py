@@ -7,8 +7,8 @@ import pandas as pd
 from scipy import sparse
 
 from jaxmiss.errors import InputError, check_choice
+from jaxmiss.models.mixed.conditioning import same_groups
 from jaxmiss.models.mixed.equations import Equations, between, indicators
-from jaxmiss.models.mixed.problem import same_groups
 from jaxmiss.models.mixed.visits import MAX_VISITS, Schedule
 
 
@@ -86,14 +86,8 @@ def predict(
     data, basis = problem.data, problem.basis
     for grouping in () if population else data.groupings.values():
         grouping.require(frame)
-    values = data.coder(frame, data.formula.covariates)
-    known = ~np.isnan([np.zeros(n), *values.values()]).any(0)
-    x, z, offset = data.encode({name: np.where(known, v, data.values[name][0]) for name, v in values.items()}, n)
-    known &= np.isfinite(np.vstack([x, *z, offset * np.ones(n)])).all(0)
-    x, z = (
-        np.where(known, x, 0.0),
-        [b.T @ np.where(known, own, 0.0) / basis.scale for b, own in zip(basis.random, z, strict=True)],
-    )
+    (x, z, offset), known = data.encode_frame(frame)
+    z = [b.T @ own / basis.scale for b, own in zip(basis.random, z, strict=True)]
     known &= problem.hypotheses.estimable(x.T)
     codes = [np.full(n, -1) if population else term.grouping.find(frame) for term in data.terms]
     fixed = basis.fixed.T @ x[problem.keep] / basis.scale

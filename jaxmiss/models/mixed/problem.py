@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxmiss.errors import InputError, listing
+from jaxmiss.errors import InputError
 from jaxmiss.kernels.mixed import components
 from jaxmiss.kernels.mixed.components import Units
 from jaxmiss.kernels.mixed.fitting import MixedFit, fit_lmm
@@ -15,10 +15,9 @@ from jaxmiss.kernels.mixed.model import Model, Rows
 from jaxmiss.kernels.numerics import linalg
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.hypotheses import Hypotheses
-from jaxmiss.models.mixed.conditioning import condition, spans
+from jaxmiss.models.mixed.conditioning import condition, refuse_repeated_effects, same_groups, spans
 from jaxmiss.models.mixed.dataset import Dataset
 from jaxmiss.models.mixed.layout import arrange
-from jaxmiss.tables.formula.grouped import parents
 
 TOLERANCE = 1e-10
 FEW = 40  # groups, below which the likelihood can have several maxima
@@ -41,10 +40,6 @@ def _fit(
     return fit, *components.estimate(model, units, fit)
 
 
-def same_groups(first: np.ndarray, second: np.ndarray) -> bool:
-    return first.max() == second.max() and parents(first, second) is not None
-
-
 class Problem:
     def __init__(self, data: Dataset) -> None:
         self.data = data
@@ -55,16 +50,13 @@ class Problem:
         self.layout = arrange(self.arrays)
         effects = tuple(self.basis.random[j] for j in self.layout.order)
         self.units = Units(effects, np.float64(self.basis.scale**2 * self.basis.weight))
-        aliased = [column.name for column, kept in zip(data.columns, self.keep, strict=True) if not kept]
-        self.notes = data.notes + (data.visits.notes if data.visits else [])
-        self.notes += [f"Aliased with earlier terms, and not estimated: {listing(aliased)}."] * bool(aliased)
+        self.notes = data.notes_with(self.keep) + (data.visits.notes if data.visits else [])
 
     def _refuse_the_unidentifiable(self) -> None:
-        data, x = self.data, self.arrays.x
-        for j, (term, z) in enumerate(zip(data.terms, self.arrays.z, strict=True)):
+        data = self.data
+        refuse_repeated_effects(data, self.arrays)
+        for term in data.terms:
             name, codes, count = term.grouping.name, term.grouping.codes, term.grouping.count
-            if count * len(z) <= len(x) and all(spans(x, z * (codes == group)) for group in range(count)):
-                raise InputError(f"The fixed effects already fit each {name!r} on its own. Make it fixed or random.")
             if "Intercept" not in term.names:
                 continue
             if count == data.n and (data.weight is None or np.ptp(data.weight) == 0) and data.visits is None:
@@ -75,9 +67,6 @@ class Problem:
                     f"{kind} already holds the covariance that a random intercept for {name!r} would add, so the two "
                     "cannot be told apart. Keep one, or use ar1 or sp_exp beside the intercept."
                 )
-            for other in data.terms[:j]:
-                if "Intercept" in other.names and same_groups(codes, other.grouping.codes):
-                    raise InputError(f"{other.grouping.name!r} and {name!r} are the same groups. Keep one of them.")
 
     def _starts(self, first: MixedFit) -> list[np.ndarray]:
         """Further starts, where the first may have led to a lower maximum or none."""
@@ -115,11 +104,13 @@ class Problem:
         jacobian = np.log(np.abs(np.diagonal(self.basis.fixed))).sum() * estimate.reml
         return float(estimate.fit.llf - self.data.n * np.log(self.basis.scale) + jacobian)
 
+    def special_case(self, of: "Problem") -> tuple[bool, int]:
+        """Apart from the columns, whether this is a special case `of` another, and how many variances that zeroes."""
+        return spans(of.arrays.x, (self.data.encode().offset - of.data.encode().offset) * np.ones((1, self.data.n))), 0
+
     @cached_property
     def hypotheses(self) -> Hypotheses:
-        data = self.data
-        values = {name: data.values[name] for name in data.formula.fixed.covariates}
-        return Hypotheses(data.design, data.state, data.columns, self.keep, values, data.coder.levels, data.n)
+        return self.data.hypotheses(self.keep)
 
     @cached_property
     def component_names(self) -> list[str]:

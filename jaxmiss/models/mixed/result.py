@@ -11,48 +11,33 @@ from jaxmiss.errors import InputError, check_between, check_choice, check_intege
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models import mixed
 from jaxmiss.models.bootstrap import MAX_DRAWS
-from jaxmiss.models.contrasts import FormulaFit
 from jaxmiss.models.fit import warn
-from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.hypothesis import TestResult
 from jaxmiss.models.mixed import simulation
 from jaxmiss.models.mixed.dataset import row_weights, with_text_names
+from jaxmiss.models.mixed.grouped_fit import GroupedFit
 from jaxmiss.models.mixed.inference import ClusterRobust, KenwardRoger, Satterthwaite
 from jaxmiss.models.mixed.problem import Estimate, Problem
 from jaxmiss.report import fit_plots, mixed_plots
 from jaxmiss.tables.frames import LARGEST, Columns, select
 
-MOST_COMPONENTS = 24  # in a summary
-
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class LinearMixedFit(FormulaFit):
+class LinearMixedFit(GroupedFit):
     """`params` holds the fixed effects. `llf` is the restricted log-likelihood if `reml`.
 
     `structure` names the residual structure that was fitted, which can be one of the fallbacks.
     """
 
-    formula: str
     reml: bool
     structure: str | None
-    iterations: int
     _problem: Problem
     _estimate: Estimate
     _inference: Satterthwaite
 
-    @property
-    def _hypotheses(self) -> Hypotheses:
-        return self._problem.hypotheses
-
     @cached_property
     def _equations(self) -> "mixed.equations.Equations":
         return mixed.equations.Equations(self._problem, self._fitted.fit)
-
-    @property
-    def _fitted(self) -> Estimate:
-        if not np.isfinite(self.llf):
-            raise InputError(f"The fit has no estimates: its status is {self.status}.")
-        return self._estimate
 
     def _combine(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
         own, valid = matrix @ self._problem.basis.fixed, Status[self.status.upper()] <= Status.UNRELIABLE
@@ -61,28 +46,6 @@ class LinearMixedFit(FormulaFit):
 
     def _joint(self, matrix: np.ndarray) -> tuple[float, float]:
         return self._inference.joint(matrix @ self._problem.basis.fixed, self._combine(matrix)[0])
-
-    @property
-    def groups(self) -> dict[str, int]:
-        """The number of groups of each grouping."""
-        return {name: grouping.count for name, grouping in self._problem.data.groupings.items()}
-
-    @property
-    def _with_effects(self) -> list[str]:
-        return list(dict.fromkeys(term.grouping.name for term in self._problem.data.terms))
-
-    @property
-    def components(self) -> pd.DataFrame:
-        """The variances, each with its root `sd`, and the correlations. Weights divide the residual variance."""
-        names, (_, values, errors, _) = self._problem.component_names, self._estimate
-        variance = np.array([name.startswith("var") for name in names])
-        edge = np.where(variance, values == 0, np.abs(values) > 1 - 1e-9) | np.isnan(self._errors()).all()
-        columns = {
-            "estimate": values,
-            "std_error": np.where(edge, np.nan, errors),
-            "sd": np.sqrt(np.where(variance, values, np.nan)),
-        }
-        return pd.DataFrame(columns, pd.Index(names, name="component")).loc[self._problem.shown_components]
 
     def component_intervals(
         self, method: str = "profile", alpha: float = 0.05, *, only: Columns = None, n: int = 1000, seed: int = 0
@@ -95,37 +58,12 @@ class LinearMixedFit(FormulaFit):
         names = [str(name) for name in select(self._problem.shown_components, only, "component")]
         if method == "profile":
             limits = mixed.profile.intervals(self._problem, self._fitted, alpha, names)
-            problem = "Some profiles could not be followed, and their limits are NaN. Use method='bootstrap'." * bool(
-                np.isnan(limits).any()
-            )
+            if np.isnan(limits).any():
+                warn("Some profiles could not be followed, and their limits are NaN. Use method='bootstrap'.")
         else:
-            draws, failed = simulation.resampler(self._problem, self._fitted, of_components=True).run(n, seed)
-            limits = (
-                pd.DataFrame(draws, columns=self._problem.component_names)[names]
-                .quantile([alpha / 2, 1 - alpha / 2])
-                .T.to_numpy()
-            )
-            problem = f"{failed} of {n} bootstrap refits failed, and are left out." * bool(failed)
-        if problem:
-            warn(problem)
-        return self.components.loc[names, ["estimate"]].assign(conf_low=limits[:, 0], conf_high=limits[:, 1])
-
-    def random_effects(self, grouping: str | None = None) -> pd.DataFrame:
-        """The BLUPs, with a row per group and a column per effect. `grouping` defaults to the formula's first."""
-        return mixed.prediction.effects(self._equations, grouping)
-
-    def conditional_cov(self, grouping: str | None = None) -> np.ndarray:
-        """The covariances (groups, effects, effects) of the groups' effects given the data and the estimates."""
-        return mixed.prediction.conditional_cov(self._equations, grouping)
-
-    def conditional_variances(self, grouping: str | None = None) -> pd.DataFrame:
-        """The diagonals of `conditional_cov`, laid out like `random_effects`."""
-        effects = self.random_effects(grouping)
-        return pd.DataFrame(np.einsum("gii->gi", self.conditional_cov(grouping)), effects.index, effects.columns)
-
-    def random_cov(self, grouping: str | None = None) -> pd.DataFrame:
-        """The covariance matrix of a grouping's effects."""
-        return mixed.prediction.effects_cov(self._equations, grouping)
+            resampler = simulation.resampler(self._problem, self._fitted, of_components=True)
+            limits = self._percentiles(resampler, names, alpha, n, seed)
+        return self._beside_components(names, limits)
 
     def residual_cov(self, arm: Any = None) -> pd.DataFrame:
         """The covariance matrix of a subject's residuals by visit. If arms have their own, name the `arm`."""
@@ -141,9 +79,6 @@ class LinearMixedFit(FormulaFit):
         """How many independent rows would give the overall mean as precisely."""
         return float(mixed.prediction.clustering(self._equations)[1])
 
-    def _by_row(self, values: np.ndarray, name: str) -> pd.Series:
-        return pd.Series(self._problem.data.by_row(values), self._problem.data.index, name=name)
-
     def residuals(self, kind: str = "conditional") -> pd.Series:
         """``"conditional"`` on the BLUPs; ``"marginal"``, from the fixed effects alone; or ``"normalized"``, which
         are the conditional ones divided by the root of their modelled covariance.
@@ -154,10 +89,6 @@ class LinearMixedFit(FormulaFit):
             return self._by_row(equations.residuals / np.sqrt(equations.variance), "residual")
         fitted = equations.plain @ equations.effects if kind == "conditional" else self._estimate.fit.beta @ arrays.x
         return self._by_row(self._problem.basis.scale * (arrays.y - fitted), "residual")
-
-    @property
-    def resid(self) -> pd.Series:
-        return self.residuals()
 
     @property
     def fittedvalues(self) -> pd.Series:
@@ -201,10 +132,8 @@ class LinearMixedFit(FormulaFit):
             {"prediction": mean, "std_error": error, "conf_low": mean - half, "conf_high": mean + half}, frame.index
         )
 
-    def simulate(self, n: int = 1, seed: int = 0) -> pd.DataFrame:
-        """`n` new responses, one per column, with new effects for every group. Rows that were not used are NaN."""
-        draws = self._problem.data.by_row(simulation.simulate(self._problem, self._fitted, n, seed))
-        return pd.DataFrame(draws, self._problem.data.index).rename_axis(columns="replicate")
+    def _responses(self, n: int, seed: int) -> np.ndarray:
+        return simulation.simulate(self._problem, self._fitted, n, seed)
 
     def power(
         self,
@@ -282,14 +211,6 @@ class LinearMixedFit(FormulaFit):
         """Hausman's test that the random effects are unrelated to the covariates."""
         return mixed.diagnostics.hausman(self._equations, self._estimate.fit, self.status)
 
-    def lr_test(self, other: "LinearMixedFit") -> TestResult:
-        """The likelihood-ratio test between this fit and another, one of which is nested in the other."""
-        return mixed.comparison.lr_test(self, other)
-
-    def _facts(self) -> dict[str, Any]:
-        counts = {f"{name} groups": count for name, count in self.groups.items()}
-        return {"rows": self.nobs} | counts | super()._facts()
-
     @property
     def _model(self) -> str:
         """The formula, and the structure that took the place of its own."""
@@ -297,12 +218,8 @@ class LinearMixedFit(FormulaFit):
         return self.formula if own else f"{self.formula} [as {self.structure}]"
 
     def _heading(self) -> list[str]:
-        title, facts = super()._heading()
+        title, _, facts = super()._heading()
         return [f"{title}, with {self._inference.label}", self._model, facts]
-
-    def _more_tables(self) -> list[pd.DataFrame]:
-        table = self.components
-        return [table if len(table) <= MOST_COMPONENTS else table.dropna(subset="sd").iloc[:MOST_COMPONENTS]]
 
     def _panels(self) -> list[fit_plots.Panel]:
         return mixed_plots.overview(self)
@@ -311,7 +228,4 @@ class LinearMixedFit(FormulaFit):
         """A figure of the diagnostics together, or of one `kind`: ``"coefficients"``, ``"residuals"``, ``"scale"``,
         ``"qq"``, ``"autocorrelation"``, ``"effects_qq"``, ``"caterpillar"`` or ``"influence"``.
         """
-        if kind is None:
-            return super().plot()
-        check_choice("kind of plot", kind, mixed_plots.KINDS)
-        return fit_plots.figure(self.formula, mixed_plots.KINDS[kind](self, grouping))
+        return self._plot(mixed_plots.KINDS, kind, grouping)

@@ -1,0 +1,1 @@
+"""Generalised and nonlinear mixed models on frames."""

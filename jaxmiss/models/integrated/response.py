@@ -1,0 +1,97 @@
+"""A generalised linear mixed model's response: successes out of trials, or counts."""
+
+import re
+from copy import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxmiss.errors import InputError, check_choice
+from jaxmiss.models.mixed.dataset import row_weights
+from jaxmiss.models.regression.response import encode_response
+from jaxmiss.tables.formula.arguments import arguments
+from jaxmiss.tables.formula.grouped import GroupedFormula, grouped_formula
+from jaxmiss.tables.formula.model_frame import Formula
+
+LARGEST_COUNT = 1e9
+
+
+class Response(NamedTuple):
+    """For every row given."""
+
+    formula: GroupedFormula
+    y: np.ndarray  # NaN where it is missing
+    trials: np.ndarray | None
+    weights: Any
+    event: Any = None
+
+
+def _whole(values: np.ndarray, frame: pd.DataFrame, what: str, hint: str = "") -> np.ndarray:
+    near = np.round(values)
+    if (bad := (np.abs(values - near) > 1e-6) | (near < 0) | (near > LARGEST_COUNT)).any():
+        raise InputError(
+            f"{what} must be whole numbers from 0 to {LARGEST_COUNT:,.0f}, but row {frame.index[bad][:1].tolist()[0]!r} "
+            f"has {values[bad][0]:g}.{hint}"
+        )
+    return near
+
+
+def _numbers(formula: Formula, frame: pd.DataFrame) -> np.ndarray:
+    return encode_response(formula, frame, True, None)[0]
+
+
+def _given_trials(trials: Any, frame: pd.DataFrame) -> np.ndarray:
+    if isinstance(trials, str):
+        check_choice("trials column", trials, frame.columns)
+    try:
+        return row_weights(np.full(len(frame), trials) if isinstance(trials, int | np.integer) else trials, frame)
+    except InputError as error:
+        raise InputError(re.sub(r"\bweights?\b", "trials", str(error))) from None
+
+
+def _out_of(formula: GroupedFormula, y: np.ndarray, trials: np.ndarray, frame: pd.DataFrame, weights: Any) -> Response:
+    y, trials = _whole(y, frame, "The successes"), _whole(trials, frame, "The trials")
+    if (over := y > trials).any():
+        row = frame.index[over][:1].tolist()[0]
+        raise InputError(f"Row {row!r} has {y[over][0]:g} successes out of {trials[over][0]:g} trials.")
+    y = np.where(trials > 0, y, np.nan)
+    if not (y > 0).any() or not (y < trials).any():
+        raise InputError("The response needs both successes and failures.")
+    return Response(formula, y, trials, weights)
+
+
+def read_response(text: Any, frame: pd.DataFrame, binomial: bool, trials: Any, weights: Any, event: Any) -> Response:
+    pair = re.match(r"\s*cbind\s*\(([^~]*)\)\s*~(.*)", text, re.DOTALL) if isinstance(text, str) else None
+    if not binomial and (pair or trials is not None or event is not None):
+        raise InputError("cbind, trials and event are for family='binomial'.")
+    if event is not None and (pair or trials is not None):
+        raise InputError("event is for a response with two values, not for successes out of trials.")
+    if pair:
+        sides = arguments(pair[1])
+        if len(sides) != 2 or trials is not None:
+            raise InputError("Write the response as cbind(successes, failures), or give trials, but not both.")
+        formula = copy(grouped_formula(f"I(({sides[0]}) + ({sides[1]})) ~ {pair[2]}", frame))
+        formula.text, successes = text, _numbers(Formula(f"I({sides[0]}) ~ 1", frame), frame)
+        return _out_of(formula, successes, _numbers(formula.fixed, frame), frame, weights)
+    formula = grouped_formula(text, frame)
+    name = f"The response {formula.fixed.response_text!r}"
+    if trials is not None:
+        return _out_of(formula, _numbers(formula.fixed, frame), _given_trials(trials, frame), frame, weights)
+    if not binomial:
+        y = _whole(_numbers(formula.fixed, frame), frame, f"{name} holds counts, which", " For a rate, use an offset.")
+        if not (y > 0).any():
+            raise InputError(f"{name} is zero in every row.")
+        return Response(formula, y, None, weights)
+    if all(pd.api.types.is_numeric_dtype(frame[column]) for column in formula.fixed.response.columns):
+        y = _numbers(formula.fixed, frame)
+        if weights is not None and np.nanmin(y) >= 0 and np.nanmax(y) <= 1 and (y % 1 > 0).any():
+            sizes = row_weights(weights, frame)
+            return _out_of(formula, y * sizes, sizes, frame, None)
+        if len(np.unique(y[~np.isnan(y)])) > 2:
+            raise InputError(
+                f"{name} has more than two values. For successes out of trials, write cbind(successes, failures) or "
+                "give `trials`. For counts, choose family='poisson' or 'negative_binomial'."
+            )
+    y, event = encode_response(formula.fixed, frame, False, event)
+    return Response(formula, y, None, weights, event)
