@@ -41,10 +41,13 @@ def _ladder(rungs: Sequence[int]) -> Ladder:
     return Ladder(Rule(*map(np.stack, zip(*rules, strict=True))), np.int64(len(rungs)))
 
 
-def ladder(effects: int, nodes: int | None = None) -> Ladder:
-    """Just `nodes`, or by default the rungs for so many effects per group."""
+def ladder(effects: int, nodes: int | None = None, bare: bool = False) -> Rule | Ladder:
+    """Just `nodes`, or by default the rungs for so many effects per group.
+
+    With `bare`, a single rule comes as it is, which compiles less but shares no program with the default.
+    """
     if nodes is not None or not effects:
-        return _ladder((nodes or 1,))
+        return hermite_rule(nodes or 1) if bare else _ladder((nodes or 1,))
     return _ladder(tuple(k for k in RUNGS[3 * (effects == 1) :] if k**effects <= MOST_POINTS))
 
 

@@ -38,7 +38,7 @@ def fit_nlmm_saem(
     model: NLMM,
     rows: Rows,
     start: Array,
-    tolerance: ArrayLike = 0.03,
+    tolerance: ArrayLike = 0.1,
     *,
     chains: int = 1,
     max_iterations: int = 3000,

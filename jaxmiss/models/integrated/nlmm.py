@@ -162,7 +162,7 @@ def nlmm(
     nodes: int | None = None,
     weights: Any = None,
     seed: int = 0,
-    tolerance: float = 0.03,
+    tolerance: float = 0.05,
     max_iterations: int | None = None,
 ) -> NonlinearMixedFit:
     """A nonlinear mixed model, such as ``conc ~ one_compartment(dose, time) + (ka + cl + v || id)``.
