@@ -33,8 +33,8 @@ class NonlinearData(schema.Data):
     times: Annotated[list[schema.Number], Field(min_length=2, max_length=MAX_VISITS - 1)]
     dose: schema.Positive = 1.0
     parameters: dict[str, schema.Number]
-    arm: dict[str, schema.Number] = {}
-    base: dict[str, schema.Number] = {}
+    arm: dict[str, schema.Number] = Field(default_factory=dict)
+    base: dict[str, schema.Number] = Field(default_factory=dict)
     random_sd: Annotated[dict[str, Spread], Field(min_length=1)]
     sd: Spread = 0.0
     cv: Spread = 0.0

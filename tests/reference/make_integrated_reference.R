@@ -7,7 +7,8 @@ plain <- function(data) as.data.frame(lapply(data, function(column) if (is.facto
 sets <- lapply(list(cbpp = cbpp, toenail = toenail[1:4], verbagg = VerbAgg[c("Anger", "Gender", "item", "id", "btype", "situ", "r2")],
                     epil = MASS::epil[c("y", "trt", "base", "age", "subject", "period")], orange = Orange, theoph = Theoph), plain)
 for (name in names(sets)) {
-  file <- if (name == "verbagg") xzfile("../data/verbagg.csv.xz") else sprintf("../data/%s.csv", name)
+  folder <- if (name %in% c("toenail", "epil", "theoph")) "../../configs/data" else "../data"
+  file <- if (name == "verbagg") xzfile("../data/verbagg.csv.xz") else sprintf("%s/%s.csv", folder, name)
   write.csv(sets[[name]], file, row.names = FALSE, quote = FALSE)
 }
 

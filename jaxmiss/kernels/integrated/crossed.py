@@ -61,6 +61,9 @@ class Crossed(GLMM):
     def shape(self, rows: Rows) -> tuple[int, int]:
         return self.q * self.count(rows) + self.m * self.clusters, 1
 
+    def cells(self, rows: Rows) -> int:
+        return super().cells(rows) + self.m * self.count(rows) * (self.q if self.clusters == 1 else self.m)
+
     def halves(self, u: Any) -> tuple[Any, Any]:
         cut = len(u) - self.m * self.clusters
         return u[:cut].reshape(self.q, -1), u[cut:].reshape(self.m, self.clusters)
@@ -117,7 +120,9 @@ class Crossed(GLMM):
         spread = outer if self.clusters == 1 else by_stack(outer, rows.outer.cluster)
         return jnp.append(linalg.apply(at.inner, inner) - (at.explained * spread).sum(1), outer)[:, None]
 
-    def integral(self, fixed: Array, factor: Array, alpha: Array, rows: Rows, rule: Rule) -> tuple[Array, Array]:
+    def integral(
+        self, fixed: Array, factor: Array, alpha: Array, rows: Rows, rule: Rule, guess: Array
+    ) -> tuple[Array, Array]:
         parameters = fixed, linalg.apply(factor.T[:, :, None, None], rows.z), alpha
-        u, _ = find_mode(self, parameters, rows, jnp.zeros(self.shape(rows)))
+        u, _ = find_mode(self, parameters, rows, guess)
         return self.value(parameters, rows, u)[0] - self._curvature(parameters, rows, u).logdet / 2, u

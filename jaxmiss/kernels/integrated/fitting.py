@@ -65,25 +65,27 @@ class IntegratedFit(NamedTuple):
 
 def derivatives(model: Model, x: Array, rows: Any, rule: Rule) -> tuple[Array, Array, Array, Array]:
     """The log-likelihood, its gradient, minus its Hessian, and the modes."""
-    gradient = jax.value_and_grad(lambda x: model.loglik(x, rows, rule), has_aux=True)
-
+    gradient, d, zero = jax.value_and_grad(model.loglik, has_aux=True), len(x), jnp.zeros(model.shape(rows))
     if model.differenced:
-        d = len(x)
-        (values, modes), slopes = lax.map(gradient, x + DIFFERENCE * np.vstack([np.zeros(d), np.eye(d), -np.eye(d)]))
+
+        def nearby(guess: Array, shift: Array) -> tuple[Array, Any]:
+            (value, modes), slope = gradient(x + DIFFERENCE * shift, rows, rule, guess)
+            return jnp.where(shift.any(), guess, modes), (value, slope)
+
+        modes, (values, slopes) = lax.scan(nearby, zero, np.vstack([np.zeros(d), np.eye(d), -np.eye(d)]))
         hessian = (slopes[1 : d + 1] - slopes[d + 1 :]) / (2 * DIFFERENCE)
-        return values[0], slopes[0], -(hessian + hessian.T) / 2, modes[0]
+        return values[0], slopes[0], -(hessian + hessian.T) / 2, modes
 
-    def along(direction: Array) -> Any:
-        found, (_, column) = jax.jvp(gradient, (x,), (direction,))
-        return found, column
+    def slope_at(x: Array) -> tuple[Array, Any]:
+        found, slope = gradient(x, rows, rule, zero)
+        return slope, (*found, slope)
 
-    dense = getattr(model, "m", 0) * model.count(rows)
-    size = max(1, CELLS_AT_ONCE // (rows.y.size * max(1, sum(model.terms)) + dense))
-    if size >= len(x):
-        ((value, modes), slope), hessian = jax.vmap(along, out_axes=(None, 0))(jnp.eye(len(x)))
+    at_once = max(1, CELLS_AT_ONCE // model.cells(rows))
+    if at_once >= d:
+        hessian, (value, modes, slope) = jax.jacfwd(slope_at, has_aux=True)(x)
     else:
-        found, hessian = map_in_batches(along, jnp.eye(len(x)), size)
-        (value, modes), slope = jax.tree.map(lambda a: a[0], found)
+        _, along, (value, modes, slope) = jax.linearize(slope_at, x, has_aux=True)
+        hessian = map_in_batches(along, jnp.eye(d), at_once)
     return value, slope, -(hessian + hessian.T) / 2, modes
 
 

@@ -79,18 +79,20 @@ class GLMM(Model):
         fixed, factor, alpha = self.parts(x, rows)
         return fixed + (rows.z * jnp.tensordot(factor, self.spherical(rows, u), 1)).sum(0), alpha
 
-    def integral(self, fixed: Array, factor: Array, alpha: Array, rows: Rows, rule: Rule) -> tuple[Array, Array]:
-        start, integrand, stacks = jnp.zeros(self.shape(rows)), _Response(self.family), rows.y.shape[1]
+    def integral(
+        self, fixed: Array, factor: Array, alpha: Array, rows: Rows, rule: Rule, guess: Array
+    ) -> tuple[Array, Array]:
+        integrand, stacks = _Response(self.family), rows.y.shape[1]
         if not self.terms:
-            return (rows.weight * self.family.log_density(fixed, rows.y, rows.trials, alpha)).sum(), start
+            return (rows.weight * self.family.log_density(fixed, rows.y, rows.trials, alpha)).sum(), guess
         local = fixed, per_stack(factor, stacks), per_stack(alpha, stacks) if self.family.dispersed else None
-        at = adapt(integrand, local, rows, start, rows.owner)
+        at = adapt(integrand, local, rows, guess, rows.owner)
         return log_integrals(integrand, local, rows, at, rule, rows.owner).sum(), at.mode
 
-    def loglik(self, x: Array, rows: Rows, rule: Rule) -> tuple[Array, Array]:
+    def loglik(self, x: Array, rows: Rows, rule: Rule, guess: Array) -> tuple[Array, Array]:
         """Without the term in y alone."""
         fixed, factor, alpha = self.parts(x, rows)
-        value, u = self.integral(fixed, factor, alpha, rows._replace(x=None), rule)
+        value, u = self.integral(fixed, factor, alpha, rows._replace(x=None), rule, guess)
         return value + (rows.weight * self.family.rest(rows.y, alpha)).sum(), u
 
     def start(self, rows: Rows) -> Array:

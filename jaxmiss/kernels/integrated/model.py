@@ -57,12 +57,16 @@ class Model:
     def count(self, rows: Any) -> int:
         return self.groups or rows.y.shape[1]
 
+    def cells(self, rows: Any) -> int:
+        """The size of the arrays that the likelihood works on."""
+        return rows.y.size * max(1, sum(self.terms))
+
     def shape(self, rows: Any) -> tuple[int, int]:
         """That of u."""
         return sum(self.terms), self.count(rows)
 
-    def loglik(self, x: Array, rows: Any, rule: Rule) -> tuple[Array, Array]:
-        """The log-likelihood, and the modes of u."""
+    def loglik(self, x: Array, rows: Any, rule: Rule, guess: Array) -> tuple[Array, Array]:
+        """The log-likelihood, and the modes of u, which are sought from `guess`."""
         raise NotImplementedError
 
     def moments(self, x: Array, rows: Any, u: Array) -> Moments:

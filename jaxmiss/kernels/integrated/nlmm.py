@@ -109,13 +109,13 @@ class NLMM(Model, Integrand):
         f, slopes = jax.vmap(slope, out_axes=(None, 0))(jnp.eye(len(u)))
         return (slopes[:, None] * slopes * self._noise(f, local[2], data)[1]).sum(2)
 
-    def loglik(self, x: Array, rows: Rows, rule: Rule) -> tuple[Array, Array]:
-        local, start, seen = self.local(x, rows), jnp.zeros(self.shape(rows)), rows.weight > 0
+    def loglik(self, x: Array, rows: Rows, rule: Rule, guess: Array) -> tuple[Array, Array]:
+        local, seen = self.local(x, rows), rows.weight > 0
         constant = (jnp.log(jnp.where(seen, rows.weight, 1.0)).sum() - seen.sum() * math.log(2 * math.pi)) / 2
         if not self.terms:
-            return constant + self.log_density(local, rows, start).sum(), start
+            return constant + self.log_density(local, rows, guess).sum(), guess
         data = rows._replace(x=None)
-        at = adapt(self, local, data, start, rows.owner)
+        at = adapt(self, local, data, guess, rows.owner)
         return constant + log_integrals(self, local, data, at, rule, rows.owner).sum(), at.mode
 
     def moments(self, x: Array, rows: Rows, u: Array) -> Moments:

@@ -41,7 +41,7 @@ def fit_nlmm_saem(
     tolerance: ArrayLike = 0.1,
     *,
     chains: int = 1,
-    max_iterations: int = 3000,
+    max_iterations: int = 2000,
 ) -> SAEMResult:
     """Run until every parameter's Monte Carlo error is below `tolerance` standard errors."""
     (q, groups), d, p, owner = model.shape(rows), len(start), len(model.fixed), rows.owner

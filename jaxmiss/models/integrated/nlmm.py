@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
@@ -105,7 +106,7 @@ class NonlinearMixedFit(IntegratedMixedFit):
 
 def _saem(model: NLMM, chains: int, sweeps: int, key: Array, rows: Any, start: Any, tolerance: Any, rule: Any) -> Any:
     found = fit_nlmm_saem(key, model, rows, start, tolerance, chains=chains, max_iterations=sweeps)
-    llf, modes = model.loglik(found.theta, rows, rule)
+    llf, modes = model.loglik(found.theta, rows, rule, jnp.zeros(model.shape(rows)))
     fit = IntegratedFit(
         found.theta, found.cov, llf, modes, 0 * start, rule.nodes, 0 * llf, found.iterations, found.status
     )
@@ -134,18 +135,20 @@ def _advice(problem: Nonlinear, estimate: Estimate, method: str) -> list[str]:
         return problem.accuracy(estimate)
     if method == "saem":
         return [
-            f"SAEM had not settled after {fit.evaluations} sweeps; see plot('trace'). It is slow near a variance of "
-            "zero, which method='quadrature' finds exactly. Otherwise raise max_iterations."
+            f"SAEM had not settled after {fit.evaluations} sweeps; see plot('trace'). Raise max_iterations, or use "
+            "method='quadrature', which does better where a variance is small."
         ]
     if not np.isfinite(fit.llf):
         return ["The likelihood is not finite at the start. Give other values in `start`, or log a positive parameter."]
     remedy = "Try other values in `start`, or a curve with fewer parameters or random effects."
     if fit.status == Status.NOT_CONVERGED:
-        return [f"No maximum was found in {fit.evaluations} steps. {remedy}"]
-    slopes = prediction.of_rows_used(problem, estimate).slopes()[0]
+        return [
+            f"No maximum was found in {fit.evaluations} steps. {remedy} If a group's rows fit two quite different sets of parameters, try method='saem'."
+        ]
+    slopes = prediction.of_rows_used(problem, estimate, population=True).slopes(average=False)[0]
     sizes, vectors = np.linalg.eigh(slopes @ slopes.T) if np.isfinite(slopes).all() else (np.ones(1), np.zeros((1, 1)))
     flat = np.unique(problem.targets[0][(np.abs(vectors[:, sizes < 1e-8 * sizes[-1]]) > 0.1).any(1)])
-    what = listing(problem.stated.curve.parameters[j] for j in flat) or "every parameter"
+    what = listing(problem.stated.curve.parameters[j] for j in flat) or "all the parameters"
     return [f"The data cannot fix {what}: the likelihood is flat, or rises without end. {remedy}"]
 
 
@@ -175,22 +178,26 @@ def nlmm(
 
     `method` is ``"quadrature"``, with `nodes` per effect or by default as many as the answer needs; ``"laplace"``; or
     ``"saem"``, which runs until its Monte Carlo error is below `tolerance` standard errors. `max_iterations` is 200
-    Newton steps, or 3,000 sweeps.
+    Newton steps, or 2,000 sweeps.
     """
     check_choice("error", error, ERRORS)
     check_choice("method", method, METHODS)
-    default = 3000 if method == "saem" else 200
+    default = 2000 if method == "saem" else 200
     steps = check_integer("max_iterations", default if max_iterations is None else max_iterations, 1, MAX_ITERATIONS)
     if method == "laplace" and nodes not in (None, 1):
         raise InputError("Laplace's approximation is one node. For more, use method='quadrature'.")
     stated = specify(formula, mean, start, covariates, log)
     problem = Nonlinear(CurveData(stated, with_text_names(data), weights), stated, error)
     nodes, more = problem.check_nodes(1 if method == "laplace" else nodes), dict[str, Any]()
+    notes = problem.notes
     if method == "saem":
         estimate, more = _by_saem(problem, nodes, check_seed(seed), check_between("tolerance", tolerance, 0, 1), steps)
+        if estimate.fit.status > Status.UNRELIABLE and (exact := problem.fit(nodes)).fit.status == Status.BOUNDARY:
+            notes.append("The maximum is on the boundary, which SAEM cannot reach, so it was found by quadrature.")
+            estimate, more, method = exact, {}, "quadrature"
     else:
         estimate = problem.fit(nodes, steps)
     how = " by SAEM" if method == "saem" else method_name(problem, estimate)
     title = f"Nonlinear {'mixed ' * bool(stated.terms)}model ({error} error){how}"
-    fields = labelled(problem, estimate, estimate.fit.status, problem.notes + _advice(problem, estimate, method))
+    fields = labelled(problem, estimate, estimate.fit.status, notes + _advice(problem, estimate, method))
     return NonlinearMixedFit(title=title, method=method, error=error, **fields, **more)

@@ -90,6 +90,8 @@ def of_frame(
     problem: Problem, estimate: Estimate, frame: pd.DataFrame, population: bool
 ) -> tuple[Predictor, np.ndarray]:
     """The predictor, and which rows have a prediction."""
+    for grouping in () if population else problem.data.groupings.values():
+        grouping.require(frame)
     encoded, known = problem.data.encode_frame(frame)
     codes = [np.full(len(frame), -1) if population else term.grouping.find(frame) for term in problem.data.terms]
     return Predictor(problem, estimate, encoded, codes), known & problem.hypotheses.estimable(encoded.x.T)  # type: ignore[attr-defined]
