@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 import jaxmiss as jm
-from benchmarks.mixed import _difference, _frames, _replicates, _write
-from benchmarks.timing import CORES, PEERS, median_time, peak_gigabytes, peer_seconds, require_agreement, timed
+from benchmarks.mixed import _difference, _frames, _one_fit, _replicates, _write
+from benchmarks.timing import CORES, PEERS, peer_seconds, require_agreement
 
 INTERCEPT = "y ~ t*arm + (1 | id)"
 VERBAGG = "r2 ~ Anger + Gender + btype + situ + (1 | id) + (1 | item)"
@@ -44,19 +44,9 @@ def b7(folder, peers):
     return _replicates(folder, "B7 binomial GLMM", B7, fit, 8192, 4, peer if peers else dict)
 
 
-def _one_fit(row, target, formula, frames):
-    def run(frame):
-        fit = jm.glmm(formula, frame, nodes=1)
-        return fit, fit.tidy()
-
-    first, _ = timed(run, frames[0])
-    seconds, (fit, _) = median_time(run, frames[1:])
-    return {"row": row, "ours": seconds, "compile": first - seconds, "target": target, "memory": peak_gigabytes()}, fit
-
-
 def s7(folder, peers):
     frames = [frame[["id", "t", "arm", "y"]] for frame in _frames(B7, 6, n=5000)]
-    result, fit = _one_fit("S7 binomial GLMM, 5,000 groups", 2, INTERCEPT, frames)
+    result, fit = _one_fit("S7 binomial GLMM, 5,000 groups", 2, INTERCEPT, frames, jm.glmm, nodes=1)
     if peers:
         _lme4(folder, fit, frames[-1])
         result |= _lme_python(folder, fit, frames[1:])
@@ -66,7 +56,7 @@ def s7(folder, peers):
 def verbagg(folder, peers):
     frame = pd.read_csv(Path(__file__).parents[2] / "tests" / "data" / "verbagg.csv.xz")
     frames = [frame.sample(frac=1, random_state=seed) for seed in range(6)]
-    result, fit = _one_fit("VerbAgg, crossed binomial", 3, VERBAGG, frames)
+    result, fit = _one_fit("VerbAgg, crossed binomial", 3, VERBAGG, frames, jm.glmm)
     return [result | (_lme4(folder, fit, frames[-1]) if peers else {})]
 
 

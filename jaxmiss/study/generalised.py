@@ -1,7 +1,7 @@
 """The generalised data model, a longitudinal trial with binary or count responses, and its method ``glmm``."""
 
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -114,18 +114,13 @@ class Generalised(Method):
         )
 
     def terms(self, design: Design) -> list[str]:
-        return self.bound(_trial(design))[2]
+        return self.bound(cast(GeneralisedTrial, design.estimands))[2]
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
-        return self.fit(_trial(design), sample.observed)
+        return self.fit(cast(GeneralisedTrial, design.estimands), sample.observed)
 
     def cells(self, design: Design) -> int:
         return 12 * design.n * design.p
-
-
-def _trial(design: Design) -> GeneralisedTrial:
-    assert isinstance(design.estimands, GeneralisedTrial)
-    return design.estimands
 
 
 @dataclass(frozen=True)
@@ -156,7 +151,9 @@ def generalised(values: dict[str, Any]) -> Source:
     linear = longitudinal(section.model_dump(exclude=own) | {"times": times})
     truth = {term: value for term, value in linear.truth.items() if term != "var[Residual]"}
     truth |= {} if section.dispersion is None else {"dispersion": section.dispersion}
-    shared = {item.name: getattr(linear.targets, item.name) for item in fields(Trial)} | {"terms": tuple(truth)}
+    shared: dict[str, Any] = {item.name: getattr(linear.targets, item.name) for item in fields(Trial)} | {
+        "terms": tuple(truth)
+    }
     trial = GeneralisedTrial(**shared, distribution=section.family, link=link, trials=section.trials)
     alpha = section.dispersion or 0.0
     return linear._replace(

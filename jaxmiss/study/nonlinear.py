@@ -4,7 +4,7 @@ The columns are those of a longitudinal trial, with one latent column ``b0``, ``
 """
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -105,19 +105,14 @@ class Nonlinear(Method):
     def terms(self, design: Design) -> list[str]:
         if self.nodes is not None and self.method != "quadrature":
             raise InputError("nodes is for method = 'quadrature'.")
-        return self._names(_trial(design))
+        return self._names(cast(CurveTrial, design.estimands))
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
-        return self.fit(key, _trial(design), sample.observed)
+        return self.fit(key, cast(CurveTrial, design.estimands), sample.observed)
 
     def cells(self, design: Design) -> int:
         # Chains that need different numbers of sweeps are quicker one by one than side by side.
         return max(100 * design.n * design.p, (1 << 19) * (self.method == "saem"))
-
-
-def _trial(design: Design) -> CurveTrial:
-    assert isinstance(design.estimands, CurveTrial)
-    return design.estimands
 
 
 @dataclass(frozen=True)
@@ -148,16 +143,14 @@ def nonlinear(values: dict[str, Any]) -> Source:
     if not section.sd and curve.positive and section.times[0] <= 0 and "ka" in curve.parameters:
         raise InputError("The concentration at time 0 is zero, so data.cv alone gives it no variance. Add data.sd.")
     labels = {name: f"log({name})" if name in curve.positive else name for name in curve.parameters}
-    truth, fixed, columns = {}, [], []
+    slopes = ((ARM, "arm", section.arm), (BASE, "base", section.base))
+    listed: list[tuple[str, float, int, int | None]] = []  # each coefficient's term, value, parameter and column
     for j, (name, label) in enumerate(labels.items()):
         value = section.parameters[name]
-        own = {None: (label, np.log(value) if name in curve.positive else value)}
-        own |= {
-            c: (f"{label}:{k}", d[name])
-            for c, k, d in ((ARM, "arm", section.arm), (BASE, "base", section.base))
-            if name in d
-        }  # type: ignore[misc]
-        truth, fixed, columns = truth | dict(own.values()), fixed + [j] * len(own), columns + list(own)
+        listed.append((label, np.log(value) if name in curve.positive else value, j, None))
+        listed += [(f"{label}:{key}", given[name], j, column) for column, key, given in slopes if name in given]
+    terms, sizes, fixed, columns = zip(*listed, strict=True)
+    truth = dict(zip(terms, sizes, strict=True))
     beta, effects = np.array(list(truth.values())), [name for name in labels if name in section.random_sd]
     noise, sd = np.array([section.sd, section.cv]), np.array([section.random_sd[name] for name in effects])
     truth |= {f"var[id: {labels[name]}]": section.random_sd[name] ** 2 for name in effects}
@@ -177,6 +170,7 @@ def nonlinear(values: dict[str, Any]) -> Source:
         hidden=tuple(range(FIRST + count, FIRST + count + len(effects))),
         times=tuple(map(float, section.times)),
         effects=tuple(effects),
+        inert=tuple(f"b{j}" for j, size in enumerate(sd) if not size),
         model=model,
         columns=tuple(columns),
         dose=section.dose,

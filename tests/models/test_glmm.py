@@ -74,7 +74,7 @@ def test_vector_effects_against_brute_force():
             eta = offset + x[0] + x[2] * u[0] + (x[1] + x[3] * u[0] + x[4] * u[1]) * t
             return weight * (y * eta - np.exp(eta) - special.gammaln(y + 1))
 
-        return brute_force(log_density, codes, 2, step=0.15)
+        return brute_force(log_density, codes, 2, step=0.1)
 
     factor = np.linalg.cholesky(fit.random_cov())
     assert_is_the_maximum(fit, loglik, np.r_[fit.params, factor[np.tril_indices(2)]], 1e-5)

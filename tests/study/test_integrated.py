@@ -69,4 +69,4 @@ def test_a_nonlinear_study_has_its_nominal_coverage():
 )
 def test_a_bad_config_is_named(data, method, message):
     with pytest.raises(jm.InputError, match=message):
-        Plan({"methods": [method], "data": data})
+        Plan({"replicates": 1, "methods": [method], "data": data})

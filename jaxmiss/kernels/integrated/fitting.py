@@ -68,7 +68,7 @@ def derivatives(model: Model, x: Array, rows: Any, rule: Rule) -> tuple[Array, A
     gradient, d, zero = jax.value_and_grad(model.loglik, has_aux=True), len(x), jnp.zeros(model.shape(rows))
     if model.differenced:
 
-        def nearby(guess: Array, shift: Array) -> tuple[Array, Any]:
+        def nearby(guess: Array, shift: Any) -> tuple[Array, tuple[Array, Array]]:
             (value, modes), slope = gradient(x + DIFFERENCE * shift, rows, rule, guess)
             return jnp.where(shift.any(), guess, modes), (value, slope)
 

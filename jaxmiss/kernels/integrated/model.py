@@ -1,7 +1,7 @@
 """What generalised and nonlinear mixed models share: their parameters, and what the fitter asks of them.
 
 The parameters x are the coefficients beta, each random term's packed Cholesky factor, and the family's or the
-error's `extras`. A term's effects are its factor times standard normal ones, u, so a variance of zero is a smooth point.
+error's `extras`. A term's effects are its factor times standard normal ones, u, so that a variance of zero is smooth.
 """
 
 from dataclasses import dataclass

@@ -60,7 +60,7 @@ def fit_nlmm_saem(
     def posterior(local: Any, u: Array) -> Array:
         return by_group(model.log_density(local, rows, by_stack(u, owner)), owner, groups) - (u * u).sum(0) / 2
 
-    def complete(x: Array, psi: Array) -> tuple[Array, Array, Array, Array]:
+    def complete(x: Array, psi: Array) -> tuple[Array, ...]:
         """For each chain: the groups' complete-data log-likelihoods, u, and the rows' means and variances."""
         local, (centre, _, inverse) = model.local(x, rows), frame(x)
         u, logdet = inverse @ (psi - centre), jnp.log(jnp.abs(x[of_effects])).sum()

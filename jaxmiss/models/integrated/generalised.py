@@ -67,7 +67,7 @@ class Generalised(Problem):
 
     def _place_outer(self, inner: Grouping, outer: list[int]) -> None:
         """The clusters, and each outer term's first place (groups,) in its cluster, with the least work."""
-        codes, options = self.arrays.codes, []
+        codes, options = self.arrays.codes, list[tuple[Any, ...]]()
         for top in [np.zeros(self.data.n, int), *(codes[j] for j in outer)]:
             cluster, homes = parents(inner.codes, top), [parents(codes[j], top) for j in outer]
             if cluster is None or any(home is None for home in homes):

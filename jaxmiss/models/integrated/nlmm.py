@@ -143,7 +143,8 @@ def _advice(problem: Nonlinear, estimate: Estimate, method: str) -> list[str]:
     remedy = "Try other values in `start`, or a curve with fewer parameters or random effects."
     if fit.status == Status.NOT_CONVERGED:
         return [
-            f"No maximum was found in {fit.evaluations} steps. {remedy} If a group's rows fit two quite different sets of parameters, try method='saem'."
+            f"No maximum was found in {fit.evaluations} steps. {remedy} If a group's rows fit two quite different "
+            "sets of parameters, try method='saem'."
         ]
     slopes = prediction.of_rows_used(problem, estimate, population=True).slopes(average=False)[0]
     sizes, vectors = np.linalg.eigh(slopes @ slopes.T) if np.isfinite(slopes).all() else (np.ones(1), np.zeros((1, 1)))

@@ -25,7 +25,7 @@ from jaxmiss.models.mixed.layout import Arrays
 from jaxmiss.models.regression.response import encode_response
 from jaxmiss.tables.formula.design import evaluate
 from jaxmiss.tables.formula.grouped import grouped_formula
-from jaxmiss.tables.formula.model_frame import Binder, Column, Formula, bind
+from jaxmiss.tables.formula.model_frame import Binder, Formula, bind
 from jaxmiss.tables.frames import bucket
 
 MOST_POINTS = 4096  # of an average over the population
@@ -37,23 +37,23 @@ def block_diagonal(blocks: list[np.ndarray]) -> np.ndarray:
     )
 
 
+def _term(label: str, name: str) -> str:
+    return label if name == "Intercept" else f"{label}:{name}"
+
+
 class CurveData(Dataset):
     """Its fixed columns are those of each parameter in turn, and its offset is the curve's inputs."""
 
     def __init__(self, stated: Specification, frame: pd.DataFrame, weights: Any) -> None:
         sides = [Formula(f"{stated.response} ~ {text}", frame) for text in stated.covariates]
-        # A linear formula in the same columns chooses the rows and codes the columns.
-        parts = ["1", *(f"`{name}`" for side in sides for name in side.covariates)]
-        parts += [f"offset({text})" for text in stated.inputs]
-        parts += ["(1 | " + ":".join(f"`{name}`" for name in stated.factors) + ")"] * bool(stated.terms)
-        formula = copy(grouped_formula(f"{stated.response} ~ {' + '.join(parts)}", frame))
+        formula = copy(grouped_formula(stated.linear(frame), frame))  # it chooses the rows and codes the columns
         formula.text = stated.text
         super().__init__(formula, frame, encode_response(formula.fixed, frame, True, None)[0], weights)
         binder = Binder(self.coder, self.values, self.frame.dtypes)
         self.inputs = [binder.bind(formula.offsets[text], text, outermost=False) for text in stated.inputs]
         self.parameters, self.state = [(side, *bind(side, binder)) for side in sides], binder.state
         self.columns = [
-            Column(*(label if name == "Intercept" else f"{label}:{name}" for name in column[:2]), column.variables)  # type: ignore[call-arg]
+            column._replace(name=_term(label, column.name), term=_term(label, column.term))
             for label, (_, _, columns) in zip(stated.labels, self.parameters, strict=True)
             for column in columns
         ]
@@ -78,7 +78,7 @@ class _Hypotheses(Hypotheses):
         return block_diagonal([part._aliases for part in self.parts.values()])
 
     def type_three(self) -> dict[str, np.ndarray]:
-        tests, before = {}, 0
+        tests, before = dict[str, np.ndarray](), 0
         for label, part in self.parts.items():
             sides = (0, 0), (before, len(self.keep) - before - len(part.keep))
             tests |= {f"{label}:{term}": np.pad(rows, sides) for term, rows in part.type_three().items()}

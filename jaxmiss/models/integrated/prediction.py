@@ -63,7 +63,7 @@ class Predictor:
     def variance(self, equations: "mixed.equations.Equations", average: bool) -> np.ndarray:
         """By the delta method, plus that of the known groups' effects given the data."""
         (x, z), fit, p = self.slopes(average), self.fit, len(self.x)
-        gradient, given = np.zeros((len(fit.x), x.shape[1])), 0.0
+        gradient, given = np.zeros((len(fit.x), x.shape[1])), np.zeros(x.shape[1])
         gradient[:p] = x
         if any((code >= 0).any() for code in self.codes):
             rows, c, outer = (
@@ -100,7 +100,7 @@ def of_frame(
 def equations(problem: Problem, estimate: Estimate) -> "mixed.equations.Equations":
     """Henderson's equations of the linear model whose modes and curvature are this model's."""
     predictor, data = of_rows_used(problem, estimate), problem.data
-    (x, z), weight = predictor.slopes(), problem.moments(estimate).information
+    (x, z), weight = predictor.slopes(), np.asarray(problem.moments(estimate).information)
     weight = np.maximum(
         weight * (data.weight if problem.discrete and data.weight is not None else 1.0), 1e-12 * weight.max()
     )

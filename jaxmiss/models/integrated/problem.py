@@ -34,8 +34,8 @@ class Estimate(NamedTuple):
     """The kernel's fit, and the variance components in the user's units and the model's order."""
 
     fit: Any
-    components: np.ndarray
-    errors: np.ndarray
+    components: Any
+    errors: Any
 
 
 def _fit(model: Model, rows: Any, units: Units, start: Any, *options: Any) -> tuple[IntegratedFit, Array, Array]:

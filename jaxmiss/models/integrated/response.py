@@ -30,9 +30,9 @@ class Response(NamedTuple):
 def _whole(values: np.ndarray, frame: pd.DataFrame, what: str, hint: str = "") -> np.ndarray:
     near = np.round(values)
     if (bad := (np.abs(values - near) > 1e-6) | (near < 0) | (near > LARGEST_COUNT)).any():
+        row = frame.index[bad][:1].tolist()[0]
         raise InputError(
-            f"{what} must be whole numbers from 0 to {LARGEST_COUNT:,.0f}, but row {frame.index[bad][:1].tolist()[0]!r} "
-            f"has {values[bad][0]:g}.{hint}"
+            f"{what} must be whole numbers from 0 to {LARGEST_COUNT:,.0f}, but row {row!r} has {values[bad][0]:g}.{hint}"
         )
     return near
 

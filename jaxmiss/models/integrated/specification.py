@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import pandas as pd
 
 from jaxmiss.errors import InputError, check_between, check_choice, listing, suggestion
 from jaxmiss.kernels.integrated.curves import CURVES, Curve
 from jaxmiss.models.integrated.problem import MAX_EFFECTS
 from jaxmiss.tables.formula.arguments import arguments
 from jaxmiss.tables.formula.lifting import lift
+from jaxmiss.tables.formula.model_frame import Formula
 from jaxmiss.tables.frames import LARGEST, select
 
 EXAMPLE = "'conc ~ one_compartment(dose, time) + (ka + cl | id)'"
@@ -31,6 +33,14 @@ class Specification(NamedTuple):
     factors: tuple[str, ...]  # the columns that name the groups
     terms: list[tuple[int, ...]]  # each random term's parameters
     start: np.ndarray | None
+
+    def linear(self, frame: pd.DataFrame) -> str:
+        """A linear formula that reads the same columns."""
+        sides = [Formula(f"{self.response} ~ {text}", frame) for text in self.covariates]
+        parts = ["1", *(f"`{name}`" for side in sides for name in side.covariates)]
+        parts += [f"offset({text})" for text in self.inputs]
+        parts += ["(1 | " + ":".join(f"`{name}`" for name in self.factors) + ")"] * bool(self.terms)
+        return f"{self.response} ~ {' + '.join(parts)}"
 
     @property
     def labels(self) -> list[str]:
@@ -107,14 +117,14 @@ def specify(formula: Any, mean: Any, start: Any, covariates: Any, log: Any) -> S
     if len(inputs) != len(curve.inputs):
         raise InputError(f"{call[1]} takes {listing(curve.inputs)}, but the formula gives it {len(inputs)} input(s).")
     chosen = curve.positive if log is None else select(curve.parameters, log, "parameter") if len(log) else ()
-    logged, terms = tuple(name in chosen for name in curve.parameters), []
+    logged, terms = tuple(name in chosen for name in curve.parameters), list[tuple[int, ...]]()
     for name, text in covariates.items():
         check_choice("parameter in covariates", name, curve.parameters)
         if not isinstance(text, str) or "~" in text:
             raise InputError(f"The covariates of {name!r} must be text such as 'log(wt) + sex', not {text!r}.")
     for term in lifted.random:
         names = select(curve.parameters, [name.strip() for name in term.effects.split("+")], "parameter")
-        own = tuple(sorted(map(curve.parameters.index, names)))  # type: ignore[arg-type]
+        own = tuple(sorted(map(curve.parameters.index, names)))
         terms += [own] if term.correlated else [(j,) for j in own]
     effects, groupings = [j for term in terms for j in term], {term.factors for term in lifted.random}
     if len(groupings) > 1:

@@ -126,8 +126,8 @@ def compare(*fits: GroupedFit) -> Comparison:
     """AIC, BIC and likelihood-ratio tests of mixed models' fits to the same rows.
 
     Linear models are refitted by ML unless all are by REML with the same fixed effects. If one likelihood is Laplace's
-    approximation, so are all. A test that sets a variance to zero takes an equal mixture of chi-squares on df - 1 and df
-    degrees of freedom.
+    approximation, so are all. A test that sets a variance to zero takes an equal mixture of chi-squares on df - 1 and
+    df degrees of freedom.
     """
     _check(fits)
     ranked, rows = sorted(fits, key=lambda fit: fit._free_parameters), []
