@@ -21,9 +21,7 @@ def laplace(folder):
     study = jm.run_study(ROOT / "configs" / "laplace_bias.toml", folder / "laplace_bias")
     summary = study.summary.set_index(["term", "method", *GRID]).sort_index()
     # With two visits, a few of Laplace's estimates are huge, so that the mean says little.
-    scenarios = study.summary[["scenario", *GRID]].drop_duplicates()
-    scored = study.estimates[["scenario", "method", "term", "estimate", "status"]].merge(scenarios)
-    scored = scored[scored["status"].isin(["ok", "boundary", "unreliable"])]
+    scored = study.estimates[study.estimates["status"].isin(["ok", "boundary", "unreliable"])]
     summary["median"] = scored.groupby(["term", "method", *GRID], observed=True)["estimate"].median()
     print(summary.loc[list(TRUTH), ["n_failed", "median", "bias", "bias_mcse", "coverage"]].round(3).to_string())
     figure, axes = pyplot.subplots(1, 3, figsize=(13, 3.8), layout="constrained")

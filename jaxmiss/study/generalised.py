@@ -151,9 +151,8 @@ def generalised(values: dict[str, Any]) -> Source:
     linear = longitudinal(section.model_dump(exclude=own) | {"times": times})
     truth = {term: value for term, value in linear.truth.items() if term != "var[Residual]"}
     truth |= {} if section.dispersion is None else {"dispersion": section.dispersion}
-    shared: dict[str, Any] = {item.name: getattr(linear.targets, item.name) for item in fields(Trial)} | {
-        "terms": tuple(truth)
-    }
+    shared = {item.name: getattr(linear.targets, item.name) for item in fields(Trial)}
+    shared["terms"] = tuple(truth)
     trial = GeneralisedTrial(**shared, distribution=section.family, link=link, trials=section.trials)
     alpha = section.dispersion or 0.0
     return linear._replace(

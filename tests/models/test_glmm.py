@@ -275,3 +275,14 @@ def test_simulation_the_bootstrap_and_overdispersion():
 def test_bad_input_is_named(formula, options, message):
     with pytest.raises(jm.InputError, match=message):
         jm.glmm(formula, read("epil").assign(endless=np.inf), **options)
+
+
+def test_fits_pool_over_imputations():
+    data = read("cbpp").assign(p=lambda d: d["period"] + np.random.default_rng(0).normal(size=len(d)))
+    imputations = jm.multiple_impute(data.assign(p=data["p"].mask(data.index % 4 == 0)), m=3)
+    formula = "cbind(incidence, size - incidence) ~ p + period + I(period == 1) + (1 | herd)"
+    pooled, each = imputations.fit(jm.glmm, formula), [jm.glmm(formula, frame) for frame in imputations]
+    estimates, within = np.array([fit.params for fit in each]), np.mean([fit.bse**2 for fit in each], 0)
+    assert_allclose([pooled.params, pooled.bse**2], [estimates.mean(0), within + 4 / 3 * estimates.var(0, ddof=1)])
+    assert_allclose(pooled.components["estimate"], np.mean([fit.components["estimate"] for fit in each]))
+    assert pooled.odds_ratios().loc["p", "odds_ratio"] == pytest.approx(np.exp(pooled.params["p"]))

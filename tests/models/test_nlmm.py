@@ -159,3 +159,12 @@ def test_compiled_code_follows_what_a_function_computes():
 def test_bad_input_is_named(formula, options, message):
     with pytest.raises(jm.InputError, match=message):
         jm.nlmm(formula, read("theoph"), **options)
+
+
+def test_fits_pool_over_imputations():
+    data = read("orange")
+    imputations = jm.multiple_impute(data.assign(age=data["age"].mask(data.index % 12 == 3)), m=3)
+    pooled = imputations.fit(jm.nlmm, FORMULAS["orange"])
+    each = [jm.nlmm(FORMULAS["orange"], frame) for frame in imputations]
+    assert_allclose(pooled.params, np.mean([fit.params for fit in each], 0))
+    assert pooled.contrast("scale").bse.iloc[0] == pytest.approx(pooled.bse["scale"])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from jaxmiss.errors import InputError, check_between, check_choice, check_integer, listing
 from jaxmiss.kernels.integrated.families import FAMILIES
@@ -32,6 +33,14 @@ class GeneralisedMixedFit(IntegratedMixedFit):
     @property
     def _model(self) -> str:
         return f"{self.formula} [{self.link if self.family == 'binomial' else self.family}]"
+
+    def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Each coefficient's odds ratio within a group, with its interval and p-value."""
+        from jaxmiss.models.regression.result import odds_ratios  # slow to import
+
+        if self.link != "logit":
+            raise InputError("Only a logistic model has odds ratios.")
+        return odds_ratios(self.tidy(alpha))
 
     def overdispersion(self, n: int = 500, seed: int = 0) -> TestResult:
         """Whether the counts vary more than the model allows, by a parametric bootstrap with `n` refits.

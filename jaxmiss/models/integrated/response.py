@@ -32,7 +32,7 @@ def _whole(values: np.ndarray, frame: pd.DataFrame, what: str, hint: str = "") -
     if (bad := (np.abs(values - near) > 1e-6) | (near < 0) | (near > LARGEST_COUNT)).any():
         row = frame.index[bad][:1].tolist()[0]
         raise InputError(
-            f"{what} must be whole numbers from 0 to {LARGEST_COUNT:,.0f}, but row {row!r} has {values[bad][0]:g}.{hint}"
+            f"{what} must be whole numbers from 0 to a billion, but row {row!r} has {values[bad][0]:g}.{hint}"
         )
     return near
 
@@ -61,18 +61,30 @@ def _out_of(formula: GroupedFormula, y: np.ndarray, trials: np.ndarray, frame: p
     return Response(formula, y, trials, weights)
 
 
-def read_response(text: Any, frame: pd.DataFrame, binomial: bool, trials: Any, weights: Any, event: Any) -> Response:
+def _pair(text: Any) -> tuple[str, str] | None:
+    """If the response is cbind(successes, failures): a formula for the successes, and the model's for the trials."""
     pair = re.match(r"\s*cbind\s*\(([^~]*)\)\s*~(.*)", text, re.DOTALL) if isinstance(text, str) else None
+    if pair and len(sides := arguments(pair[1])) != 2:
+        raise InputError("Write the response as cbind(successes, failures).")
+    return (f"I({sides[0]}) ~ 1", f"I(({sides[0]}) + ({sides[1]})) ~ {pair[2]}") if pair else None
+
+
+def linear_form(text: str) -> str:
+    """A linear model's formula that reads the same columns."""
+    return pair[1] if (pair := _pair(text)) else text
+
+
+def read_response(text: Any, frame: pd.DataFrame, binomial: bool, trials: Any, weights: Any, event: Any) -> Response:
+    pair = _pair(text)
     if not binomial and (pair or trials is not None or event is not None):
         raise InputError("cbind, trials and event are for family='binomial'.")
     if event is not None and (pair or trials is not None):
         raise InputError("event is for a response with two values, not for successes out of trials.")
     if pair:
-        sides = arguments(pair[1])
-        if len(sides) != 2 or trials is not None:
+        if trials is not None:
             raise InputError("Write the response as cbind(successes, failures), or give trials, but not both.")
-        formula = copy(grouped_formula(f"I(({sides[0]}) + ({sides[1]})) ~ {pair[2]}", frame))
-        formula.text, successes = text, _numbers(Formula(f"I({sides[0]}) ~ 1", frame), frame)
+        formula = copy(grouped_formula(pair[1], frame))
+        formula.text, successes = text, _numbers(Formula(pair[0], frame), frame)
         return _out_of(formula, successes, _numbers(formula.fixed, frame), frame, weights)
     formula = grouped_formula(text, frame)
     name = f"The response {formula.fixed.response_text!r}"
