@@ -286,3 +286,20 @@ def test_fits_pool_over_imputations():
     assert_allclose([pooled.params, pooled.bse**2], [estimates.mean(0), within + 4 / 3 * estimates.var(0, ddof=1)])
     assert_allclose(pooled.components["estimate"], np.mean([fit.components["estimate"] for fit in each]))
     assert pooled.odds_ratios().loc["p", "odds_ratio"] == pytest.approx(np.exp(pooled.params["p"]))
+
+
+def test_a_large_crossing_against_a_dense_laplace_approximation():
+    """With so many outer effects the mode is found by conjugate gradients."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.permutation(np.arange(1000) % count) for count in (270, 260))
+    y = rng.poisson(np.exp(1 + 0.7 * rng.normal(size=270)[a] + 0.5 * rng.normal(size=260)[b]))
+    fit = jm.glmm("y ~ 1 + (1 | a) + (1 | b)", {"y": y, "a": a, "b": b}, "poisson")
+    first, second = fit.components["sd"]
+    llf, u, _ = dense_laplace(
+        lambda eta: stats.poisson.logpmf(y, np.exp(eta)),
+        lambda eta: (y - np.exp(eta), np.exp(eta)),
+        fit.params["Intercept"],
+        np.hstack([first * np.eye(270)[a], second * np.eye(260)[b]]),
+    )
+    assert fit.status == "ok" and fit.llf == pytest.approx(llf, abs=1e-7)
+    assert_allclose(fit.random_effects("b")["Intercept"], second * u[270:], atol=1e-5)

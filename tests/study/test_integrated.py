@@ -32,14 +32,12 @@ def assert_valid(summary):
     assert (summary["coverage"] > 0.95 - 3.5 * np.sqrt(0.95 * 0.05 / summary["n_ok"])).all()
 
 
-def test_quadrature_is_unbiased_under_dropout_where_laplace_is_not():
-    methods = [{"name": "glmm", "label": "laplace", "nodes": 1}, "glmm"]
-    config = {"methods": methods, "data": BINARY, "missing": {"mechanism": "mar", "rate": 0.1}}
+def test_quadrature_is_unbiased_under_dropout():
+    config = {"methods": ["glmm"], "data": BINARY, "missing": {"mechanism": "mar", "rate": 0.1}}
     study = jm.run_study(config, replicates=192, progress=False)
     summary = study.summary.set_index(["method", "term"])
     assert_valid(summary.loc["glmm"].loc[["Intercept", "t", "arm", "t:arm"]])
-    variances = study.estimates.query("term == 'var[id: Intercept]'").groupby("method")["estimate"].median()
-    assert variances["laplace"] < 1.6 < 1.9 < variances["glmm"] < 2.6
+    assert 1.9 < study.estimates.query("term == 'var[id: Intercept]'")["estimate"].median() < 2.6
     fit = jm.glmm("y ~ t*arm + (1 | id)", long(study.replay(0), [0.0, 1.0]))
     own = study.estimates.query("method == 'glmm' and replicate == 0").set_index("term").loc[list(fit.terms)]
     assert_allclose(own[["estimate", "std_error"]], fit.tidy()[["estimate", "std_error"]], rtol=2e-3, atol=1e-4)

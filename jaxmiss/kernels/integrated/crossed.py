@@ -16,10 +16,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.sparse.linalg import cg
 
 from jaxmiss.kernels.integrated.glmm import GLMM, Rows
 from jaxmiss.kernels.numerics import linalg
 from jaxmiss.kernels.numerics.quadrature import Rule, by_group, by_stack, find_mode
+
+ITERATE_ABOVE = 256  # outer effects, beyond which conjugate gradients find the mode sooner than factorising does
 
 
 class Outer(NamedTuple):
@@ -85,11 +88,17 @@ class Crossed(GLMM):
         density = self.family.log_density(*self._arguments(parameters, rows, u))
         return (rows.weight * density).sum() - (u * u).sum(0) / 2
 
-    def score(self, parameters: Any, rows: Rows, u: Array) -> Array:
-        pull = parameters[1] * (rows.weight * self.family.slopes(*self._arguments(parameters, rows, u))[0])
+    def _gathered(self, pull: Array, rows: Rows) -> Array:
+        """The sums of (effects, L, S) over the rows of each effect, shaped like u."""
         inner = by_group(pull[: self.q].sum(1), rows.owner, self.count(rows))
         outer = by_group(pull[self.q :], self._places(rows), self.m * self.clusters)
-        return jnp.append(inner, outer)[:, None] - u
+        return jnp.append(inner, outer)[:, None]
+
+    def _slopes(self, parameters: Any, rows: Rows, u: Array) -> list[Array]:
+        return [rows.weight * slope for slope in self.family.slopes(*self._arguments(parameters, rows, u))]
+
+    def score(self, parameters: Any, rows: Rows, u: Array) -> Array:
+        return self._gathered(parameters[1] * self._slopes(parameters, rows, u)[0], rows) - u
 
     def _by_cluster(self, values: Array, rows: Rows) -> Array:
         if self.clusters == 1:
@@ -99,7 +108,7 @@ class Crossed(GLMM):
     def _curvature(self, parameters: Any, rows: Rows, u: Array) -> _Curvature:
         q, m, groups, column = self.q, self.m, self.count(rows), rows.outer.column
         own, others = parameters[1][:q], parameters[1][q:]
-        weight = rows.weight * self.family.slopes(*self._arguments(parameters, rows, u))[1]
+        weight = self._slopes(parameters, rows, u)[1]
         blocks = by_group((own[:, None] * own * weight).sum(2), rows.owner, groups)
         inner, logdet = linalg.inverse(blocks + np.eye(q)[:, :, None])
         cells = column * groups + by_stack(jnp.arange(groups), rows.owner)
@@ -115,6 +124,14 @@ class Crossed(GLMM):
         return _Curvature(inner, explained, outer, logdet.sum() + rest.sum())
 
     def solve(self, parameters: Any, rows: Rows, u: Array, right: Array, ascend: bool) -> Array:
+        if ascend and self.m > ITERATE_ABOVE:
+            columns, weighted = parameters[1], parameters[1] * self._slopes(parameters, rows, u)[1]
+            diagonal = 1 + self._gathered(columns * weighted, rows)
+
+            def times(v: Array) -> Array:
+                return v + self._gathered(weighted * (columns * self.spherical(rows, v)).sum(0), rows)
+
+            return cg(times, right, tol=1e-5, maxiter=500, M=lambda v: v / diagonal)[0]
         at, (inner, outer) = self._curvature(parameters, rows, u), self.halves(right)
         outer = (at.outer * (outer - self._by_cluster((at.explained * inner[:, None]).sum(0), rows))).sum(1)
         spread = outer if self.clusters == 1 else by_stack(outer, rows.outer.cluster)

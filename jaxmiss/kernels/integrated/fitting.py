@@ -68,11 +68,12 @@ def derivatives(model: Model, x: Array, rows: Any, rule: Rule) -> tuple[Array, A
     gradient, d, zero = jax.value_and_grad(model.loglik, has_aux=True), len(x), jnp.zeros(model.shape(rows))
     if model.differenced:
 
-        def nearby(guess: Array, shift: Any) -> tuple[Array, tuple[Array, Array]]:
+        def nearby(guess: Array, shift: Array) -> tuple[Array, tuple[Array, Array]]:
             (value, modes), slope = gradient(x + DIFFERENCE * shift, rows, rule, guess)
             return jnp.where(shift.any(), guess, modes), (value, slope)
 
-        modes, (values, slopes) = lax.scan(nearby, zero, np.vstack([np.zeros(d), np.eye(d), -np.eye(d)]))
+        shifts = jnp.asarray(np.vstack([np.zeros(d), np.eye(d), -np.eye(d)]))
+        modes, (values, slopes) = lax.scan(nearby, zero, shifts)
         hessian = (slopes[1 : d + 1] - slopes[d + 1 :]) / (2 * DIFFERENCE)
         return values[0], slopes[0], -(hessian + hessian.T) / 2, modes
 
