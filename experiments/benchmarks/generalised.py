@@ -47,10 +47,7 @@ def b7(folder, peers):
 def s7(folder, peers):
     frames = [frame[["id", "t", "arm", "y"]] for frame in _frames(B7, 6, n=5000)]
     result, fit = _one_fit("S7 binomial GLMM, 5,000 groups", 2, INTERCEPT, frames, jm.glmm, nodes=1)
-    if peers:
-        _lme4(folder, fit, frames[-1])
-        result |= _lme_python(folder, fit, frames[1:])
-    return [result]
+    return [result | (_lme_python(folder, fit, frames[1:]) if peers else {})]
 
 
 def verbagg(folder, peers):

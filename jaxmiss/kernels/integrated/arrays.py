@@ -63,7 +63,7 @@ def fit_nlmm(
 
     The parameters whose places are in `random` have correlated effects. Given a `key`, the method is SAEM.
     """
-    r, seen = jnp.size(start), ~jnp.isnan(y.T)
+    r, seen = len(jnp.asarray(start)), ~jnp.isnan(y.T)
     shape: dict[str, Any] = {"logged": (False,) * r, "fixed": tuple(range(r)), "random": tuple(random)}
     model = nlmm.NLMM(terms=(len(random),), curve=Curve(mean, mean, (), ()), error=error, **shape)
     rows = nlmm.Rows(jnp.ones((r, *seen.shape)), _stacked(inputs, y.shape), jnp.where(seen, y.T, 0.0), 1.0 * seen)

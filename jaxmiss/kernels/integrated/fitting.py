@@ -73,7 +73,8 @@ def derivatives(model: Model, x: Array, rows: Any, rule: Rule) -> tuple[Array, A
             return jnp.where(shift.any(), guess, modes), (value, slope)
 
         shifts = jnp.asarray(np.vstack([np.zeros(d), np.eye(d), -np.eye(d)]))
-        modes, (values, slopes) = lax.scan(nearby, zero, shifts)
+        modes, found = lax.scan(nearby, zero, shifts)
+        values, slopes = found
         hessian = (slopes[1 : d + 1] - slopes[d + 1 :]) / (2 * DIFFERENCE)
         return values[0], slopes[0], -(hessian + hessian.T) / 2, modes
 
