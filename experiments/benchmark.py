@@ -14,10 +14,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import bayes, chained, first_answer, logistic, mixed, normal, trials
+from benchmarks import bayes, chained, first_answer, generalised, logistic, mixed, normal, trials
 from benchmarks.timing import peak_gigabytes
 
-MODULES = [normal, chained, logistic, mixed, bayes, trials, first_answer]
+MODULES = [normal, chained, logistic, mixed, generalised, bayes, trials, first_answer]
 ROWS = {name: row for module in MODULES for name, row in module.ROWS.items()}
 
 

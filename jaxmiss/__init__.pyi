@@ -15,6 +15,8 @@ from .models.fit import Fit as Fit
 from .models.hypothesis import TestResult as TestResult
 from .models.imputations import Imputations as Imputations
 from .models.impute import impute as impute
+from .models.integrated.glmm import glmm as glmm
+from .models.integrated.nlmm import nlmm as nlmm
 from .models.little import little_test as little_test
 from .models.maximize import maximize as maximize
 from .models.mixed.comparison import compare as compare

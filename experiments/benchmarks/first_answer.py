@@ -36,6 +36,9 @@ MODELS = {
     "sensitivity": "jm.sensitivity(jm.lmm('Ozone ~ odd*C(Month) + us(Month | Day)', data.assign(odd=data.Day % 2)), "
     "'odd', 0, 'j2r')",
     "shared_parameter": "jm.shared_parameter('Ozone ~ Month + (1 | Day)', data, visit='Month')",
+    "glmm": "jm.glmm('I(Ozone > 40) ~ Temp + (1 | Day)', data)",
+    "glmm, crossed": "jm.glmm('Ozone ~ Temp + (1 | Day) + (1 | Month)', data, 'poisson')",
+    "nlmm": "jm.nlmm('Ozone ~ logistic_growth(Temp) + (asymptote | Day)', data)",
     "maximize": "jm.maximize(lambda p: jm.likelihood.normal(*p, data[['Ozone', 'Wind']].to_numpy()), "
     "(numpy.ones(2), numpy.eye(2)), constraints=(None, 'covariance'))",
 }

@@ -103,9 +103,9 @@ def b6(folder, peers):
     return _replicates(folder, "B6 MMRM", B6, fit, 2000, 50, peer)
 
 
-def _one_fit(row, target, formula, frames, **options):
+def _one_fit(row, target, formula, frames, model=jm.lmm, **options):
     def run(frame):
-        fit = jm.lmm(formula, frame, **options)
+        fit = model(formula, frame, **options)
         return fit, fit.tidy()
 
     first, _ = timed(run, frames[0])

@@ -6,6 +6,8 @@ from .em.censored import censored_em as censored_em
 from .em.driver import run_em as run_em
 from .em.mixture import mixture_em as mixture_em
 from .em.normal import normal_em as normal_em
+from .integrated.arrays import fit_glmm as fit_glmm
+from .integrated.arrays import fit_nlmm as fit_nlmm
 from .missing.ampute import ampute as ampute
 from .missing.ampute import driver_weights as driver_weights
 from .missing.augmentation import multiple_impute as multiple_impute

@@ -16,6 +16,7 @@ from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models import congeniality
 from jaxmiss.models.congeniality import Scope
 from jaxmiss.models.fit import warn
+from jaxmiss.models.integrated import linear_form
 from jaxmiss.models.pool import pool_fits
 from jaxmiss.models.pooled import PooledFit
 from jaxmiss.models.regression.fitting import linear, logistic
@@ -36,7 +37,9 @@ class Source(NamedTuple):
     uneven: frozenset[Hashable]  # the columns whose remaining gaps differ between imputations
 
 
-def parsed(model: Callable[..., Any], arguments: tuple[Any, ...], data: pd.DataFrame) -> GroupedFormula | None:
+def parsed(
+    model: Callable[..., Any], arguments: tuple[Any, ...], data: pd.DataFrame, options: dict[str, Any] | None = None
+) -> GroupedFormula | None:
     """The formula, if this is a call of one of the package's own models with one."""
     if (
         not str(getattr(model, "__module__", "")).startswith("jaxmiss.")
@@ -44,7 +47,8 @@ def parsed(model: Callable[..., Any], arguments: tuple[Any, ...], data: pd.DataF
         or "~" not in str(arguments[0])
     ):
         return None
-    return grouped_formula(arguments[0], data.rename(columns=str))
+    frame = data.rename(columns=str)
+    return grouped_formula(linear_form(model.__name__, arguments[0], frame, options or {}), frame)
 
 
 def is_bayes(model: Callable[..., Any]) -> bool:
@@ -87,7 +91,7 @@ def _as_batch(
 
 
 def fit(source: Source, model: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> PooledFit:
-    formula = parsed(model, arguments, source.incomplete)
+    formula = parsed(model, arguments, source.incomplete, options)
     names = None if formula is None else formula_columns(formula, source.incomplete, options)
 
     def frame(index: int) -> pd.DataFrame:

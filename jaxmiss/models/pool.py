@@ -93,7 +93,8 @@ def stacked(parts: list[Hypotheses]) -> Hypotheses:
 def _is_log_odds(fit: Any) -> bool:
     model = getattr(fit, "model", None)
     link = getattr(getattr(model, "family", None), "link", None)
-    return isinstance(fit, LogisticFit) or "Logit" in (type(model).__name__, type(link).__name__)
+    own = isinstance(fit, LogisticFit) or getattr(fit, "link", None) == "logit"
+    return own or "Logit" in (type(model).__name__, type(link).__name__)
 
 
 def _flat(fit: Any) -> tuple[pd.Series, Any]:

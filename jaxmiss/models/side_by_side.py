@@ -67,7 +67,7 @@ class Comparison:
 def compare(
     pooled: PooledFit, data: pd.DataFrame, model: Callable[..., Any], written: str, options: dict[str, Any]
 ) -> Comparison:
-    formula = parsed(model, (written,), data)
+    formula = parsed(model, (written,), data, options)
     if formula is None:
         raise InputError("compare takes a jaxmiss model with a formula, as in compare(jm.logistic, 'y ~ x + z').")
     complete, notes = data[formula_columns(formula, data, {})].notna().all(axis=1).to_numpy(), list[str]()

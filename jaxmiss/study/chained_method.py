@@ -41,7 +41,7 @@ class Mice(Method):
     """`method` is that of the numeric columns. Categories get their own by type."""
 
     name = "mice"
-    families = (*Method.families, "regression")
+    families = (*Method.families, "regression", "generalised")
     m: Annotated[int, Field(ge=2, le=10_000)] = 20
     iterations: Annotated[int, Field(ge=1, le=1000)] = 10
     method: Literal["pmm", "normal", "two_level"] | None = None
@@ -55,6 +55,8 @@ class Mice(Method):
         clustered = self._cluster_size(design) is not None
         if self.method == "two_level" and not clustered:
             raise InputError("The two-level method needs clusters: data.model = 'regression' with data.cluster_size.")
+        if self.method == "normal" and design.family == "generalised":
+            raise InputError("Binary and count responses need method = 'pmm', which imputes values that occur.")
         if self.compatible and (design.family not in ("regression", "logistic") or clustered or self.method == "pmm"):
             raise InputError("compatible = true needs a regression or logistic study, without clusters or matching.")
         return super().terms(design)

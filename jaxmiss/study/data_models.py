@@ -15,7 +15,9 @@ from jaxmiss.errors import InputError, check_choice, listing
 from jaxmiss.kernels.numerics import linalg, random
 from jaxmiss.study import contaminated, outcome_model, schema
 from jaxmiss.study.config import plain
+from jaxmiss.study.generalised import generalised
 from jaxmiss.study.longitudinal import longitudinal
+from jaxmiss.study.nonlinear import nonlinear
 from jaxmiss.study.regression_model import regression
 from jaxmiss.study.schema import parse
 from jaxmiss.study.source import Source, column_names, covariance
@@ -98,6 +100,8 @@ class Sources:
             "longitudinal": longitudinal,
             "contaminated": contaminated.build,
             "regression": regression,
+            "generalised": generalised,
+            "nonlinear": nonlinear,
             "table": self._table,
         }
         check_choice("data.model", model, builders)

@@ -112,7 +112,7 @@ class Design:
 
 class Method(Section):
     name: ClassVar[str]
-    families: ClassVar[tuple[str, ...]] = ("normal", "logistic", "longitudinal", "contaminated")
+    families: ClassVar[tuple[str, ...]] = ("normal", "logistic", "longitudinal", "contaminated", "nonlinear")
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
         raise NotImplementedError

@@ -18,8 +18,10 @@ from jaxmiss.kernels.missing.impute import mean_impute, regression_impute
 from jaxmiss.kernels.missing.ridge import imputation_model
 from jaxmiss.study.bayes_methods import Bayes, BayesMode
 from jaxmiss.study.chained_method import Mice
+from jaxmiss.study.generalised import Generalised
 from jaxmiss.study.method import Design, Method, Sample
 from jaxmiss.study.mixed_methods import LMM, LOCF, MMRM, LeastSquares, RepeatedAnova
+from jaxmiss.study.nonlinear import Nonlinear
 from jaxmiss.study.regression_methods import SAEM, Exact, Semiparametric
 from jaxmiss.study.trial_methods import TRIAL_METHODS
 
@@ -28,7 +30,7 @@ class FullData(Method):
     """The analysis before any value is removed: the best that any method could do."""
 
     name = "full_data"
-    families = (*Method.families, "regression")
+    families = (*Method.families, "regression", "generalised")
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
         return design.estimands.analyse(sample.complete)
@@ -36,7 +38,7 @@ class FullData(Method):
 
 class CompleteCase(Method):
     name = "complete_case"
-    families = (*Method.families, "regression")
+    families = (*Method.families, "regression", "generalised")
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
         return design.estimands.analyse(sample.observed)
@@ -108,6 +110,7 @@ class StochasticRegression(Regression):
 
 class HotDeck(Regression):
     name = "hot_deck"
+    families = (*Method.families, "generalised")
     donors: Annotated[int, Field(ge=1, le=1000)] = 5
 
     def fill(self, key: Array, x: Array, em: NormalEM, incomplete: Array) -> Array:
@@ -168,5 +171,7 @@ METHODS: dict[str, type[Method]] = {
         RepeatedAnova,
         LOCF,
         *TRIAL_METHODS,
+        Generalised,
+        Nonlinear,
     )
 }
