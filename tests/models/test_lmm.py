@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxmiss as jm
+from jaxmiss.models.mixed.simulation import _resized
 from tests.mixed_oracle import trial
 from tests.models.test_every_model import SAME_DATA
 
@@ -186,6 +187,8 @@ def test_comparison(data):
     assert table["p_value"].iloc[2] == pytest.approx(stats.chi2.sf(table["statistic"].iloc[2], 8), rel=1e-9, abs=0)
     with pytest.raises(jm.InputError, match="Neither model"):
         fits[0].lr_test(fits[2])
+    with pytest.raises(jm.InputError, match="different orders"):
+        fits[0].lr_test(jm.lmm(fits[1].formula, data.iloc[::-1]))
     with pytest.raises(jm.InputError, match="different rows"):
         fits[0].lr_test(jm.lmm(fits[1].formula, data.dropna().iloc[1:]))
 
@@ -223,6 +226,14 @@ def test_bootstrap_and_power_agree_with_theory():
     for groups, row in fit.power("arm", [12, 30], effect=2, n=2000).iterrows():
         shift, critical = 2 / (fit.bse["arm"] * np.sqrt(12 / groups)), stats.t.ppf(0.975, groups - 2)
         assert abs(row["power"] - stats.nct.sf(critical, groups - 2, shift)) < 3.5 * row["power_mcse"]
+
+
+def test_a_resized_trial_keeps_the_arms_shares(data):
+    problem = jm.lmm("y ~ base + arm + t + (t | id)", data.assign(base=np.cos(data["id"] ** 2)))._problem
+    for count in (10, 20, 46):
+        rows = _resized(problem, problem.arrays.codes[0], count).rows
+        arm = np.linalg.solve(problem.basis.fixed.T / problem.basis.scale, rows.x[:, 0])[2]
+        assert len(np.unique(rows.block[arm > 0.5])) == count / 2
 
 
 def test_autocorrelation_is_as_expected_under_the_model_and_not_under_serial_errors():

@@ -102,6 +102,7 @@ def test_predictions_are_kriging(case):
     result = fit.predict(new, interval="prediction", weights="w")
     assert_allclose(result["prediction"], both.x[n:] @ beta + gain @ (oracle.y - oracle.x @ beta), atol=1e-7)
     assert_allclose(result["std_error"] ** 2, np.diag(v[n:, n:] - gain @ v[:n, n:] + lever @ cov @ lever.T), rtol=1e-6)
+    assert_allclose(fit.predict(interval="prediction").loc[lacking.index], result[:4])
     mean = fit.predict(new, population=True, interval="confidence")
     assert_allclose(mean[["prediction", "conf_low"]], fit.contrast(both.x[n:]).tidy()[["estimate", "conf_low"]])
 

@@ -113,7 +113,9 @@ def _check(fits: tuple[Any, ...]) -> None:
         )
     first = fits[0]._problem.data
     for data in (fit._problem.data for fit in fits[1:]):
-        if data.n != first.n or not np.array_equal(data.y, first.y):
+        if not np.array_equal(data.y, first.y):
+            if np.array_equal(np.sort(data.y), np.sort(first.y)):
+                raise InputError("The fits seem to have the same rows in different orders. Fit both to one table.")
             raise InputError(
                 f"The fits are to different rows or responses ({first.n:,} and {data.n:,} rows), so their likelihoods "
                 "cannot be compared. Fit both to one table, from which the rows that either drops are removed."
@@ -148,7 +150,7 @@ def compare(*fits: GroupedFit) -> Comparison:
                 nested[i] > 0
             )
         elif j:
-            notes.append(f"No smaller model is nested in {j + 1}, so only its AIC and BIC compare.")
+            notes.append(f"No smaller model is known to be nested in {j + 1}, so only AIC and BIC compare.")
         rows.append((size, llf[j], 2 * (size - llf[j]), size * np.log(fit.nobs or 1) - 2 * llf[j], *test))
     worst = max(int(estimate.fit.status) for estimate in estimates)
     notes += ["Some fit is not a proper maximum."] * (worst > Status.BOUNDARY)

@@ -52,6 +52,7 @@ class Dataset:
         if formula.repeated:
             self._given[formula.repeated.visit] = _copied(in_visit_order(frame[formula.repeated.visit]))
         weight = None if weights is None else row_weights(weights, frame)
+        self.given_weight = weight
         self.used = self._usable(y, weight)
         take = slice(None) if self.used.all() else np.flatnonzero(self.used)
         self.y, self.weight = y[take], None if weight is None else weight[take]

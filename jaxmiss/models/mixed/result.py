@@ -106,14 +106,16 @@ class LinearMixedFit(GroupedFit):
         """Each row's mean given its groups; for a new group, or with `population`, from the fixed effects alone.
 
         A visit that a known subject lacks also borrows from its other residuals. With `interval` the result is a
-        frame: ``"confidence"`` bounds the mean, and ``"prediction"`` a new response with these `weights`. A row
-        that lacks a covariate gives NaN.
+        frame: ``"confidence"`` bounds the mean, and ``"prediction"`` a new response with these `weights`: by
+        default 1, or without `data` the fit's own. A row that lacks a covariate gives NaN.
         """
         from scipy.special import stdtrit
 
         check_choice("interval", interval, (None, "confidence", "prediction"))
         frame = self._problem.data.frame if data is None else with_text_names(data)
         weight = np.ones(len(frame)) if weights is None else row_weights(weights, frame)
+        if data is None and weights is None and (own := self._problem.data.given_weight) is not None:
+            weight = np.where(own > 0, own, 1.0)
         mean, variance, noise, x = mixed.prediction.predict(
             self._equations, frame, population, weight, interval is not None
         )
@@ -156,14 +158,12 @@ class LinearMixedFit(GroupedFit):
             raise InputError("Power needs one estimable contrast, and a fit without robust errors.")
         weights, rows = matrix[0, self._problem.keep], {}
         effect = weights @ self._estimates[self._problem.keep] if effect is None else effect
-        effect, df = (
-            check_between("effect", effect, -LARGEST, LARGEST),
-            "kenward_roger" if isinstance(self._inference, KenwardRoger) else "satterthwaite",
-        )
-        check_between("alpha", alpha, 0, 1), check_integer("n", n, 1, MAX_DRAWS)
-        for count in [
-            check_integer("groups", g, 2, 10**7) for g in np.ravel(unit.count if groups is None else groups).tolist()
-        ]:
+        effect = check_between("effect", effect, -LARGEST, LARGEST)
+        df = "kenward_roger" if isinstance(self._inference, KenwardRoger) else "satterthwaite"
+        check_between("alpha", alpha, 0, 1)
+        check_integer("n", n, 1, MAX_DRAWS)
+        counts = np.ravel(unit.count if groups is None else groups).tolist()
+        for count in [check_integer("groups", count, 2, 10**7) for count in counts]:
             pvalues = simulation.pvalues(self._problem, self._fitted, weights, effect, df, unit.codes, count, n, seed)
             scored = int(np.isfinite(pvalues).sum())
             power = (pvalues < alpha).sum() / scored if scored else np.nan
@@ -202,7 +202,9 @@ class LinearMixedFit(GroupedFit):
                 data.visits.schedule.visit if data.visits else data.values[slopes[0]] if slopes else np.arange(data.n)
             )
         else:
-            time = pd.factorize(data.frame.loc[data.used, select(data.frame.columns, order)[0]], sort=True)[0]
+            time = pd.factorize(
+                data.frame.loc[data.used, select(data.frame.columns, order, "column of the formula")[0]], sort=True
+            )[0]
         return mixed.diagnostics.autocorrelation(
             self._equations, unit.codes, time, check_integer("lags", lags, 1, 10_000)
         )

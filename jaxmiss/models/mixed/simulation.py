@@ -89,14 +89,15 @@ def simulate(problem: Problem, estimate: Estimate, count: int, seed: int) -> np.
     return (data.y + problem.basis.scale * (draws - problem.arrays.y)).T
 
 
-def _resized(arrays: Arrays, unit: np.ndarray, count: int) -> Layout:
-    """The design with `count` groups of `unit`, taken at even steps along those there are, sorted by their columns."""
+def _resized(problem: Problem, unit: np.ndarray, count: int) -> Layout:
+    """The design with `count` groups of `unit`, taken at even steps along those there are, sorted by covariates."""
+    arrays = problem.arrays
     sizes, order = np.bincount(unit), np.argsort(unit, kind="stable")
     if count * sizes.mean() > MAX_ROWS:
         raise InputError(f"{count:,} groups would have more than the limit of {MAX_ROWS:,} rows.")
-    means = np.array([np.bincount(unit, column) / sizes for column in arrays.x])
-    constant = np.isclose(means[:, unit], arrays.x).all(1)  # these lead the sort, so that arms keep their shares
-    ranked = np.lexsort(np.round(np.vstack([means[~constant][::-1], means[constant][::-1]]), 8))
+    means = [(np.bincount(unit, values) / sizes).round(10) for values in problem.data.values.values()]
+    # The covariates with the fewest values lead the sort, so that arms keep their shares.
+    ranked = np.lexsort([sizes, *sorted(means, key=lambda values: -len(np.unique(values)))])
     chosen = ranked[((np.arange(count) + 0.5) * len(sizes) / count).astype(int)]
     copy = np.repeat(np.arange(count), sizes[chosen])
     rows = order[np.arange(len(copy)) + (np.cumsum(sizes)[chosen] - np.cumsum(sizes[chosen]))[copy]]
@@ -130,7 +131,7 @@ def pvalues(
     """Those of a `contrast` (p,) whose true value is `effect`, in `count` trials. NaN where the fit fails."""
     from scipy.special import stdtr
 
-    old, layout, settings = problem.layout, _resized(problem.arrays, unit, groups), _settings(problem, estimate)
+    old, layout, settings = problem.layout, _resized(problem, unit, groups), _settings(problem, estimate)
     own, theta = contrast @ problem.basis.fixed, layout.model.start.copy()
     theta[layout.model.residual_part] = settings.theta[old.model.residual_part]
     for j, part in zip(layout.order, layout.model.parts, strict=True):
