@@ -9,7 +9,7 @@ import pandas as pd
 from jaxmiss.errors import InputError
 from jaxmiss.models.mixed.result import LinearMixedFit
 from jaxmiss.models.trials.events import WORDS
-from jaxmiss.models.trials.grid import quoted
+from jaxmiss.models.trials.grid import Grid, quoted
 from jaxmiss.models.trials.sensitivity import SensitivityFit
 from jaxmiss.report import fit_plots
 from jaxmiss.report.document import Document
@@ -21,6 +21,10 @@ def mmrm_formula(frame: pd.DataFrame, outcome: Any, subject: Any, visit: Any, ar
     names = frames.select(frame.columns, [outcome, subject, visit, arm, *covariates])
     if any("`" in str(name) for name in names):
         raise InputError("A formula cannot name a column that holds a backtick. Rename it.")
+    grid = Grid(frame, np.where(frame[outcome].isna(), np.nan, 0.0), [subject], visit)
+    for name in covariates:
+        if not grid.column(name)[2]:
+            raise InputError(f"{grid.changes(name)}, so it is no baseline covariate. Correct it, or use --formula.")
     by_visit = f"*C({quoted(visit)})"
     terms = [quoted(name) + by_visit * (frames.kind(frame[name]) == "number") for name in covariates]
     terms += [f"C({quoted(arm)}){by_visit}", f"us({quoted(visit)} | {quoted(subject)})"]

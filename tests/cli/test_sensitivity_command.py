@@ -52,6 +52,15 @@ def test_events_and_a_formula():
 
 
 @pytest.mark.parametrize(
+    ("column", "value", "message"), [("base", 99, "'base' changes within subjects (101)"), ("week", 13, "go on to 13")]
+)
+def test_a_stray_cell_is_named(column, value, message):
+    TRIAL.assign(**{column: TRIAL[column].mask(TRIAL.index == 3, value)}).to_csv("trial.csv", index=False)
+    result = run(*COLUMNS)
+    assert (result.exit_code, message in result.output) == (1, True)
+
+
+@pytest.mark.parametrize(
     ("options", "reference", "message"),
     [
         (COLUMNS[:4], "control", "Give either"),

@@ -209,7 +209,20 @@ def test_events_as_another_file_spells_them(result):
     listed = result.update(events=events.dropna().assign(Strategy="JR"))
     assert_allclose(listed.tidy(), result.by_strategy()["j2r"].tidy())
     assert list(listed.by_strategy()) == ["as listed", *STRATEGIES]
-    assert_allclose(result.update(events=events.iloc[:0]).tidy(), result.by_strategy()["mar"].tidy())
+    blanks = result.update(events=events.fillna("").assign(strategy=" "))
+    assert_allclose(blanks.tidy(), result.tidy())
+    for none in events.iloc[:0], {"id": [], "week": []}:
+        assert_allclose(result.update(events=none).tidy(), result.by_strategy()["mar"].tidy())
+        assert result.update(events=none).title.endswith("missing at random")
+
+
+def test_notes_name_a_changing_covariate_and_a_visit_without_outcomes(result):
+    full = result.imputed().assign(change=lambda d: d["change"].mask(d["imputed"]))
+    full.loc[3, "base"] += 1
+    fit = analyse(pd.concat([full, full.query("week == 12").assign(week=16, change=np.nan)]))
+    assert (fit.analysis, fit.visit) == ("change ~ arm", 12)
+    assert "'base' changes within subjects (101), so the default analysis" in fit.summary()
+    assert "Nobody has an outcome at week 16" in fit.summary()
 
 
 def test_an_analysis_with_further_columns_and_a_site_of_one():
@@ -253,6 +266,9 @@ def test_the_common_interface(result):
         ({"method": "bayes", "m": 1}, "m must be"),
         ({"delta": {"drug": 1}}, "Unknown arm in delta"),
         ({"delta": [1, 2]}, "one for each of the visits"),
+        ({"delta": [[1], [2, 3]]}, "one for each of the visits"),
+        ({"events": {"id": [[101]], "week": [4]}}, "subject that has no place"),
+        ({"events": {"id": [101], "week": [4], "method": ["J2R"]}}, "'method' holds strategies"),
         ({"delta": np.inf}, "delta must be a number"),
         ({"analysis": "change ~ base"}, "'arm' as a term"),
         ({"analysis": "base ~ arm"}, "the MMRM's response"),
@@ -274,6 +290,8 @@ def test_fits_that_cannot_impute_are_refused(result):
     fit = jm.lmm(MMRM, TRIAL)
     named = TRIAL.assign(week=TRIAL["week"].map({2: "start", 4: "early", 8: "late", 12: "end"}))
     varying = TRIAL.assign(base=TRIAL["base"] + np.arange(len(TRIAL)) % 5)
+    lone = TRIAL.query("arm == 'dose2'")["id"].iloc[0]
+    aged = TRIAL.assign(age=TRIAL["id"].where((TRIAL["arm"] != "dose2") | (TRIAL["id"] == lone)))
     for call, message in [
         (lambda: jm.sensitivity(TRIAL, "arm", "control"), "must be an MMRM fit"),
         (lambda: jm.sensitivity(fit, "arm", "placebo"), "Choose from 'control', 'dose1', 'dose2'"),
@@ -281,7 +299,11 @@ def test_fits_that_cannot_impute_are_refused(result):
         (lambda: jm.sensitivity(fit, "arm", "control", data=TRIAL[::-1]), "in the same order"),
         (lambda: jm.sensitivity(fit, "sex", 0, data=TRIAL.assign(sex=TRIAL["id"] % 2)), "No term of the MMRM"),
         (lambda: analyse(named), "order of the visits"),
-        (lambda: analyse(varying), "'base' changes within subjects, and is unknown for"),
+        (lambda: analyse(varying), "'base' changes within subjects .101, 102, .*, and is unknown for"),
+        (lambda: analyse(TRIAL.assign(id=TRIAL["id"].mask(TRIAL.index == 3))), "Row 3 has an outcome but no 'id'"),
+        (lambda: analyse(TRIAL.assign(week=TRIAL["week"].mask(TRIAL.index == 3))), "an outcome but no 'week'"),
+        (lambda: analyse(TRIAL.replace({"dose1": "Control"})), "several ways: 'Control', 'control'"),
+        (lambda: jm.sensitivity(fit, "arm", "control", analysis="change ~ arm + age", data=aged), "only one subject"),
         (lambda: result.tipping(), "Name the arm"),
         (lambda: result.tipping([np.nan], arm="dose1"), "finite numbers"),
     ]:

@@ -132,3 +132,21 @@ def test_dropout_that_the_effects_decide_is_not_identified():
 def test_bad_input_is_named(formula, options, message):
     with pytest.raises(jm.InputError, match=message):
         jm.shared_parameter(formula, TRIAL, **options)
+
+
+def test_times_off_the_schedule_do_not_make_dropouts():
+    actual = TRIAL.assign(week=TRIAL["week"] + np.arange(len(TRIAL)) % 5 / 7, visit=TRIAL["week"])
+    late = TRIAL.assign(week=TRIAL["week"].mask(TRIAL.index == 3, 13))
+    for data, message in (actual, "miss most of its 20 values"), (late, "Only 1 of the 58 subjects who reach 12"):
+        with pytest.raises(jm.InputError, match=message):
+            fitted(data)
+    assert "dropouts 20" in fitted(actual, visit="visit").summary()
+
+
+def test_a_lost_identifier_and_a_changing_covariate_are_named():
+    with pytest.raises(jm.InputError, match="Row 3 has an outcome but no 'id'"):
+        fitted(TRIAL.assign(id=TRIAL["id"].mask(TRIAL.index == 3)))
+    changed = fitted(TRIAL.assign(base=TRIAL["base"] + (TRIAL.index == 3)))
+    assert [note for note in changed.notes if "changes" in note] == [
+        "'base' changes within subjects (101), so the default hazard does not use it."
+    ]

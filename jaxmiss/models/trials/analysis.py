@@ -44,6 +44,11 @@ class Analysis:
             if len(np.unique(trial.arm_of[used])) < len(trial.arms):
                 raise InputError(f"In some arm no subject has {lacking}. Leave it out of the analysis.")
             rows = rows[used]
+        if (lone := np.bincount(trial.arm_of[used]) < 2).any():
+            raise InputError(
+                f"The arm {listing(trial.arms[lone].tolist())} has only one subject to analyse, which gives its "
+                f"effect no standard error. Correct {trial.arm!r}, or leave the subject out."
+            )
         coder, self.n = Coder(rows, formula.covariates), len(rows)
         values = coder(rows, formula.covariates)
         binder = Binder(coder, values, rows.dtypes)

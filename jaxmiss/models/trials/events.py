@@ -41,12 +41,23 @@ class Events(NamedTuple):
 def _found(what: str, values: list[Any], levels: Any) -> np.ndarray:
     found = positions(values, levels)
     if (found < 0).any():
-        unknown = dict.fromkeys(value for value, place in zip(values, found, strict=True) if place < 0)
+        unknown = {repr(value): value for value, place in zip(values, found, strict=True) if place < 0}.values()
         raise InputError(
             f"The events name a {what} that has no place in the fit: {listing(unknown, 5)}. "
             f"It has {listing(levels, 8)}."
         )
     return found
+
+
+def _blank(value: Any) -> bool:
+    return isinstance(value, str) and not value.strip()
+
+
+def _refuse_misnamed_strategies(others: pd.DataFrame) -> None:
+    for name, column in others.items():
+        words = {str(value).strip().lower() for value in column.dropna()} - {""}
+        if words and words <= {*STRATEGIES, "jr"}:
+            raise InputError(f"The events' column {name!r} holds strategies. Name it 'strategy', or remove it.")
 
 
 def read_events(grid: Grid, table: Any) -> Events:
@@ -55,7 +66,8 @@ def read_events(grid: Grid, table: Any) -> Events:
     if table is None:
         return Events(first, first < len(grid.visits), stated)
     listed = np.zeros(len(first), bool)
-    if isinstance(table, pd.DataFrame) and not len(table):
+    columns = table.values() if isinstance(table, Mapping) else [table]
+    if all(isinstance(column, pd.DataFrame | pd.Series | list | tuple) and not len(column) for column in columns):
         return Events(first, listed, stated)
     table, wanted = with_text_names(table), [*grid.subject, grid.visit, "strategy"]
     places = positions(wanted, table.columns)
@@ -64,8 +76,10 @@ def read_events(grid: Grid, table: Any) -> Events:
             f"The events need the columns {listing(wanted[:-1])}, which give the subject and the first visit after "
             f"the event, and may have 'strategy'. They have {listing(table.columns)}."
         )
+    if places[-1] < 0:
+        _refuse_misnamed_strategies(table.drop(columns=table.columns[places[:-1]]))
     table = table.iloc[:, places[places >= 0]].astype(object).set_axis(wanted[: (places >= 0).sum()], axis=1)
-    table = table.reindex(columns=wanted).dropna(how="all", subset=wanted[-2:])
+    table = table.mask(table.map(_blank)).reindex(columns=wanted).dropna(how="all", subset=wanted[-2:])
     if (gaps := table[wanted[:-1]].isna()).any(axis=None):
         raise InputError(
             f"An event lacks its {listing(gaps.columns[gaps.any()])}, in row {gaps.any(axis=1).idxmax()!r}."
@@ -91,9 +105,10 @@ def read_delta(delta: Any, arms: pd.Index, reference: int, visits: pd.Index) -> 
     for level, values in delta.items():
         arm = position("arm in delta", level, arms)
         if not isinstance(values, Mapping | pd.Series):
-            if np.ndim(values) and len(values) != len(visits):
+            shape = np.asarray(values, object).shape
+            if shape not in ((), (len(visits),)):
                 raise InputError(f"A list of deltas needs one for each of the visits {listing(visits)}.")
-            values = dict(zip(visits, values if np.ndim(values) else [values] * len(visits), strict=True))
+            values = dict(zip(visits, values if shape else [values] * len(visits), strict=True))
         for visit, value in values.items():
             result[arm, position("visit in delta", visit, visits)] = check_between("delta", value, -LARGEST, LARGEST)
     return result

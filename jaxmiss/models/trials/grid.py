@@ -1,6 +1,6 @@
 """A long table as visits by subjects, with the rows that are absent filled in."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,10 @@ from jaxmiss.tables.formula.grouped import Grouping
 from jaxmiss.tables.formula.model_frame import Formula
 
 MAX_VISITS = 100
+LEAST_STAYING = 0.1  # the share of subjects that go on to a last visit, below which it looks unscheduled
 
 
-def _as_typed(value: Any) -> Any:
+def as_typed(value: Any) -> Any:
     text = str(value).strip().casefold()
     try:
         return float(text)
@@ -29,11 +30,12 @@ def positions(values: Iterable[Any], levels: Iterable[Any]) -> np.ndarray:
     """
 
     def typed(value: Any) -> Any:
-        return tuple(map(_as_typed, value)) if isinstance(value, tuple) else _as_typed(value)
+        return tuple(map(as_typed, value)) if isinstance(value, tuple) else as_typed(value)
 
     exact, loose = {level: j for j, level in enumerate(levels)}, dict[Any, int]()
     for level, j in exact.items():
         loose[typed(level)] = -1 if typed(level) in loose else j
+    values = (value if isinstance(value, Hashable) else str(value) for value in values)
     return np.array([exact.get(value, loose.get(typed(value), -1)) for value in values], int)
 
 
@@ -73,6 +75,12 @@ class Grid:
         self, frame: pd.DataFrame, y: np.ndarray, subject: Sequence[str], visit: str, needed: Sequence[str] = ()
     ) -> None:
         self.frame, self.subject, self.visit, self.notes = frame, list(subject), visit, list[str]()
+        for name in *subject, visit:
+            if (lost := ~np.isnan(y) & frame[name].isna().to_numpy()).any():
+                raise InputError(
+                    f"Row {frame.index[lost].tolist()[0]!r} has an outcome but no {name!r}, so its subject could pass "
+                    "for a dropout. Fill it in, or remove the row."
+                )
         known = np.all([frame[name].notna().to_numpy() for name in subject], axis=0)
         rows = np.flatnonzero(known)
         subjects = Grouping(frame if known.all() else frame.iloc[rows], subject)
@@ -90,6 +98,9 @@ class Grid:
         held = np.bincount(codes[usable & seen], minlength=len(levels)) > 0
         self.visits = pd.Index(np.asarray(levels, object)[held].tolist(), name=visit)
         self._check_visits(schedule)
+        if not held.all():
+            empty = listing(np.asarray(levels, object)[~held].tolist())
+            self.notes.append(f"Nobody has an outcome at {visit} {empty}, which is left out.")
         self.row = np.full((len(self.visits), len(self.subjects)), -1)
         cell = (held.cumsum() - 1)[codes] * len(self.subjects) + (kept.cumsum() - 1)[subjects.codes]
         usable &= held[codes]
@@ -106,6 +117,7 @@ class Grid:
         self.seen = ~np.isnan(self.y)
         self.dropout = (self.seen * np.arange(1, len(self.visits) + 1)[:, None]).max(0)  # L for a completer
         self._columns: dict[str, tuple[np.ndarray, Any, bool]] = {}
+        self._check_schedule()
 
     def _check_visits(self, column: pd.Series) -> None:
         name = self.visit
@@ -122,6 +134,24 @@ class Grid:
                 "scheduled visits."
             )
 
+    def _check_schedule(self) -> None:
+        """Actual times, or a stray late visit, would make dropouts of the subjects who completed."""
+        name, (gone_on, reached) = self.visit, ((self.dropout > len(self.visits) - j).sum() for j in (1, 2))
+        if isinstance(self.frame[name].dtype, pd.CategoricalDtype) and self.frame[name].cat.ordered:
+            return
+        if self.dropout.sum() > 2 * self.seen.sum():
+            cause = f"Subjects miss most of its {len(self.visits)} values before their last outcome"
+        elif gone_on < LEAST_STAYING * reached:
+            cause = (
+                f"Only {gone_on:,} of the {reached:,} subjects who reach {self.visits[-2]} go on to {self.visits[-1]}"
+            )
+        else:
+            return
+        raise InputError(
+            f"{name!r} must hold the scheduled visits, since they define dropout. {cause}. Give each row its "
+            "scheduled visit, or if these are the ones, declare them as an ordered categorical."
+        )
+
     def column(self, name: str) -> tuple[np.ndarray, Any, bool]:
         """Codes (L, N), the values that they index, and whether each subject keeps one value.
 
@@ -137,12 +167,18 @@ class Grid:
                 self._columns[name] = codes if table is None else table[visits] + 0 * codes, values, False
         return self._columns[name]
 
+    def changes(self, name: str) -> str:
+        """Words that name the subjects in whom a column is not constant."""
+        counts = self.frame[name].iloc[self._rows].groupby(self._owner).nunique().to_numpy()
+        return f"{name!r} changes within subjects ({listing(self.subjects[counts > 1].tolist(), 3)})"
+
     def refuse_gaps(self, name: str, gaps: np.ndarray) -> None:
         if gaps.any():
             visit, subject = np.argwhere(gaps)[0]
             raise InputError(
-                f"{name!r} changes within subjects, and is unknown for {self.subjects.tolist()[subject]!r} at "
-                f"{self.visit} {self.visits[visit]}. Add rows that give it at the visits missed, or leave it out."
+                f"{self.changes(name)}, and is unknown for {self.subjects.tolist()[subject]!r} at "
+                f"{self.visit} {self.visits[visit]}. Correct it, add rows that give it at the visits missed, "
+                "or leave it out."
             )
 
     def table(self, names: Iterable[str], cells: np.ndarray) -> pd.DataFrame:

@@ -64,19 +64,22 @@ class Joint:
         formula = grouped_formula(text, frame)
         visit, subject = _visit_column(formula, visit, frame.columns), formula.random[0].factors
         y = encode_response(formula.fixed, frame, True, None)[0]
-        if dropout is None:
+        default = dropout is None
+        if default:
             dropout = " + ".join(Grid(frame, y, subject, visit).baseline_terms(formula.fixed)) or "1"
         if not isinstance(dropout, str) or "~" in dropout.strip()[1:]:
             raise InputError(f"dropout lists the hazard's covariates, such as 'arm + age' or '1'; got {dropout!r}.")
-        self.dropout, self.nodes = dropout.strip().removeprefix("~").strip(), nodes
+        self.dropout, self.nodes = dropout.strip().removeprefix("~").strip() or "1", nodes
         response = formula.fixed.response_text
         response = quoted(response) if formula.fixed.response.kind == "column" else response
         hazard = Formula(f"{response} ~ {self.dropout}", frame, aside=[*subject, visit])
         self.grid = grid = Grid(frame, y, subject, visit, [*formula.covariates, *hazard.covariates])
         placed = np.zeros(len(y), bool)
         placed[grid.row[grid.seen]] = True
-        if (lost := ~np.isnan(y) & frame[visit].isna().to_numpy()).any():
-            raise InputError(f"Row {frame.index[lost].tolist()[0]!r} has an outcome but no {visit!r}.")
+        for name in formula.fixed.covariates if default else ():
+            codes, _, constant = grid.column(name)
+            if not constant and np.ptp(codes, 1).any() and all(name not in e.covariates for e in formula.effects):
+                grid.notes.append(f"{grid.changes(name)}, so the default hazard does not use it.")
         self.problem = problem = Problem(Dataset(formula, frame, np.where(placed, y, np.nan), None))
         self.effects = [name for term in problem.data.terms for name in term.names]
         self.model = Model(tuple(Term(len(z)) for z in problem.arrays.z))

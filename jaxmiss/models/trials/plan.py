@@ -90,7 +90,8 @@ class Plan:
 
     @property
     def assumption(self) -> str:
-        found = np.unique(self.strategies[self.events.listed]) if self.events.listed.any() else [self.strategy]
+        listed, complete = self.events.listed, not self.after.any()
+        found = np.unique(self.strategies[listed]) if listed.any() else [self.strategy if complete else 0]
         return WORDS[STRATEGIES[found[0]]] if len(found) == 1 else "a strategy per subject"
 
     def notes(self) -> list[str]:

@@ -165,7 +165,7 @@ class SharedParameterFit(FormulaFit):
             raise InputError(f"The grid has {count:,.0f} points; the limit is {MAX_FITS:,}.")
         points = [
             read_association(joint.effects, {**association, **dict(zip(axes, p, strict=True))})
-            for p in itertools.product(*axes.values())
+            for p in itertools.product(*(values.tolist() for values in axes.values()))
         ]
         weights, rows = matrix.to_numpy()[0, hypotheses.keep], []
         start = self._fit.x * (np.arange(len(self._fit.x)) < joint.parts[4].start)

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_choice
+from jaxmiss.errors import InputError, check_choice, listing
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.mixed.dataset import with_text_names
 from jaxmiss.models.mixed.result import LinearMixedFit
-from jaxmiss.models.trials.grid import Grid, position, quoted, spread
+from jaxmiss.models.trials.grid import Grid, as_typed, position, quoted, spread
 
 MAX_ARMS = 20
 MAX_CELLS = 100_000_000
@@ -60,17 +60,21 @@ class Trial:
         used, self.arm_of = np.unique(codes[0], return_inverse=True)
         self.arms = pd.Index(np.asarray(values, object)[used].tolist(), name=arm)
         if not constant or not 2 <= len(used) <= MAX_ARMS:
-            cause = f"has {len(used):,} values" if constant else "changes within subjects"
-            raise InputError(f"{arm!r} {cause}. It must give each subject's randomised arm, out of 2 to {MAX_ARMS}.")
+            cause = f"{arm!r} has {len(used):,} values" if constant else grid.changes(arm)
+            raise InputError(f"{cause}. It must give each subject's randomised arm, out of 2 to {MAX_ARMS}.")
+        if (alike := pd.Index(map(as_typed, self.arms)).duplicated(keep=False)).any():
+            raise InputError(f"{arm!r} spells an arm in several ways: {listing(self.arms[alike])}. Choose one.")
         self.reference = position(f"reference level of {arm}", reference, self.arms)
         own, switched, self.by_arm = {}, {}, []
         visits = np.arange(len(grid.visits))[:, None] * len(used)
         for name in names:
-            codes, values, _ = grid.column(name)
+            codes, values, constant = grid.column(name)
             other = codes
             # Whatever the arm and the visit determine, such as a dose or a coded interaction, switches with the arm.
             if (table := spread(codes, visits + self.arm_of)) is not None:
                 codes, other = table[visits + self.arm_of], table[visits + self.reference + 0 * self.arm_of]
+            elif not constant:
+                grid.notes.append(f"{grid.changes(name)}, so the default analysis does not adjust for it.")
             grid.refuse_gaps(name, codes < 0)
             self.by_arm += [name] * (not np.array_equal(codes, other))
             own[name], switched[name] = values.take(codes.ravel()), values.take(other.ravel())
