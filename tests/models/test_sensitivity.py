@@ -211,7 +211,7 @@ def test_events_as_another_file_spells_them(result):
     assert list(listed.by_strategy()) == ["as listed", *STRATEGIES]
     blanks = result.update(events=events.fillna("").assign(strategy=" "))
     assert_allclose(blanks.tidy(), result.tidy())
-    for none in events.iloc[:0], {"id": [], "week": []}:
+    for none in events.iloc[:0], {"id": [], "week": np.zeros(0)}:
         assert_allclose(result.update(events=none).tidy(), result.by_strategy()["mar"].tidy())
         assert result.update(events=none).title.endswith("missing at random")
 

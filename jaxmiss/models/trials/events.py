@@ -53,6 +53,10 @@ def _blank(value: Any) -> bool:
     return isinstance(value, str) and not value.strip()
 
 
+def _empty(rows: Any) -> bool:
+    return not rows if isinstance(rows, list | tuple) else getattr(rows, "shape", ())[:1] == (0,)
+
+
 def _refuse_misnamed_strategies(others: pd.DataFrame) -> None:
     for name, column in others.items():
         words = {str(value).strip().lower() for value in column.dropna()} - {""}
@@ -66,8 +70,7 @@ def read_events(grid: Grid, table: Any) -> Events:
     if table is None:
         return Events(first, first < len(grid.visits), stated)
     listed = np.zeros(len(first), bool)
-    columns = table.values() if isinstance(table, Mapping) else [table]
-    if all(isinstance(column, pd.DataFrame | pd.Series | list | tuple) and not len(column) for column in columns):
+    if all(map(_empty, table.values() if isinstance(table, Mapping) else [table])):
         return Events(first, listed, stated)
     table, wanted = with_text_names(table), [*grid.subject, grid.visit, "strategy"]
     places = positions(wanted, table.columns)
