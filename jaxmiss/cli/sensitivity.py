@@ -41,6 +41,7 @@ def sensitivity(
     force: common.Force = False,
     device: common.Device = "auto",
     missing: common.Missing = None,
+    missing_in: common.MissingIn = None,
     text: common.Text = None,
     categories: common.Category = None,
     ordered: common.Ordered = None,

@@ -158,7 +158,7 @@ def test_labels_and_visits_that_would_mislead_are_refused(data):
     for change, message in [
         ({"id": data["id"].replace(3, np.inf)}, "'id' is infinite"),
         ({"id": data["id"].astype(object).mask(data.index % 2 == 0, data["id"].astype(str))}, "one type"),
-        ({"y": data["y"] * (data["visit"] > 0)}, "the same for everyone at 0"),
+        ({"y": data["y"] * (data["visit"] > 0)}, "the same for everyone at visit 0"),
     ]:
         with pytest.raises(jm.InputError, match=message):
             jm.lmm(REPEATED, data.assign(**change))

@@ -130,7 +130,8 @@ class Visits:
         some[codes] = y
         constant = (np.bincount(codes, y != some[codes]) == 0) & (np.bincount(codes) >= max(3, self.subjects.count / 2))
         if constant.any():
-            message = f"The response is the same for everyone at {listing(self.visits.levels[constant])}. Leave it out."
+            where = f"{self.term.visit} {listing(self.visits.levels[constant])}"
+            message = f"The response is the same for everyone at {where}. Leave those rows out."
             if self.term.kind in BY_VISIT:
                 raise InputError(message)
             self.notes.append(message)
