@@ -76,14 +76,17 @@ def against_means(ax: Any, simulated: Simulated) -> None:
 
 
 def frequencies(ax: Any, simulated: Simulated) -> None:
-    """How often each count occurs, or each range of counts."""
+    """How often each count occurs, or each range of counts. Zero always stands alone."""
     values = simulated.values
     low, high = np.quantile(values[:, 0], [0.01, 0.97]).astype(int)
     width = 1 + (high - low) // MOST_COUNTS
-    starts = np.arange(low, max(high, low + 1) + width, width)
-    places = np.clip((values - low) // width, 0, len(starts) - 1).astype(int)
+    starts = np.r_[0, np.arange(max(low, 1), max(high, 1) + width, width)]
+    places = np.searchsorted(starts, values, "right") - 1
+    if low > 1:  # the first range holds all below
+        starts, places = starts[1:], np.maximum(places - 1, 0)
     _banded(ax, starts, np.transpose([np.bincount(own, minlength=len(starts)) for own in places.T]), "o")
-    ax.set(xlabel="Count, the last with all above (grey: 95% of simulations)", ylabel="Rows", ylim=(0, None))
+    what = "Count" if width == 1 else f"Counts{' above zero' * bool(low <= 1)} in ranges of {width}"
+    ax.set(xlabel=f"{what}, the last with all above\n(grey: 95% of simulations)", ylabel="Rows", ylim=(0, None))
     ax.xaxis.get_major_locator().set_params(integer=True)
 
 

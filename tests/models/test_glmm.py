@@ -190,12 +190,49 @@ def test_no_group_variance_gives_the_plain_model():
 def test_separation_is_named_and_a_penalty_offered():
     data = read("toenail").assign(rare=lambda d: np.arange(len(d)) == 0)
     formula = "outcome ~ treatment + month + rare + (1 | ID)"
-    with pytest.warns(jm.FitWarning, match="'rare.*' separate the outcomes.*penalty=True"):
+    with pytest.warns(jm.FitWarning, match="'rare.*' separates the outcomes.*penalty=True"):
         fit = jm.glmm(formula, data, nodes=1)
     assert fit.status == "not_identified" and fit.bse.isna().all()
     assert jm.glmm(formula, data, nodes=1, penalty=True).status == "ok"
     with pytest.warns(jm.FitWarning, match="No 'ID' has both"):
         assert jm.glmm(NAILS, data.assign(outcome=data["ID"] % 2), nodes=1).status == "not_identified"
+
+
+def test_separation_names_the_cause_and_no_bystander():
+    data = read("toenail")
+    with pytest.warns(jm.FitWarning, match="maximum: 'treatment' separates"):
+        jm.glmm(NAILS, data.assign(outcome=data["outcome"] * (1 - data["treatment"])), nodes=1)
+    with pytest.warns(jm.FitWarning, match="Given each group's effects"):
+        assert jm.glmm(NAILS, data.assign(outcome=data["month"] < data["ID"] % 9), nodes=25).status == "unreliable"
+
+
+def test_a_failed_search_names_its_cause():
+    data = read("epil").assign(days=10.0 * np.arange(236))
+    with pytest.warns(jm.FitWarning, match=r"offset\(log"):
+        jm.glmm(SEIZURES + " + offset(days)", data, "poisson")
+    with pytest.warns(jm.FitWarning, match="Raise max_iterations"):
+        jm.glmm(SEIZURES, data, "poisson", max_iterations=1)
+
+
+def test_shares_as_a_file_rounds_them():
+    data, formula = read("cbpp"), "p ~ C(period) + (1 | herd)"
+    for digits in 2, 4:
+        data["p"] = (data["incidence"] / data["size"]).round(digits)
+        assert_allclose(jm.glmm(formula, data, weights="size", nodes=25).params, fitted("cbpp_25").params)
+    for options, message in (
+        ({"weights": "size", "event": 0}, "`event` cannot"),
+        ({"weights": data["size"] + 1}, "not one whole number"),
+        ({}, "holds shares"),
+    ):
+        with pytest.raises(jm.InputError, match=message):
+            jm.glmm(formula, data, **options)
+
+
+def test_the_plot_of_counts_shows_the_zeros_alone():
+    ax = fitted("epil_poisson").plot("counts").axes[0]
+    counts, rows = ax.lines[0].get_data()
+    assert (counts[0], rows[0], rows.sum()) == (0, (read("epil")["y"] == 0).sum(), 236)
+    assert "ranges of 2" in ax.get_xlabel()
 
 
 def test_an_aliased_column_is_named():
@@ -264,7 +301,10 @@ def test_simulation_the_bootstrap_and_overdispersion():
         (SEIZURES, {}, "more than two values"),
         (SEIZURES, {"family": "poison"}, "Did you mean 'poisson'"),
         (SEIZURES, {"family": "poisson", "link": "logit"}, "link of the poisson family"),
-        (SEIZURES, {"trials": 20}, "successes out of 20 trials"),
+        (SEIZURES, {"family": "poisson", "penalty": np.ones(2)}, "penalty must be"),
+        (SEIZURES, {"family": "poisson", "weights": read("epil")["y"] == 0}, "zero in all 23 rows"),
+        ("trt ~ period + (1 | subject)", {"family": "poisson"}, "family='binomial'"),
+        (SEIZURES, {"trials": 20.0}, "successes out of 20 trials"),
         ("I(y / 3) ~ trt + (1 | subject)", {"family": "poisson"}, "whole numbers.*offset"),
         ("y ~ trt + (1 | subject) + (1 | period)", {"family": "poisson", "nodes": 5}, "needs one grouping"),
         ("y ~ trt + us(period | subject)", {"family": "poisson"}, "for jm.lmm"),

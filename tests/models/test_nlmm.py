@@ -122,6 +122,18 @@ def test_a_variance_of_zero_is_a_boundary_fit_by_either_method():
     assert_allclose(fit.params, jm.nlmm("circumference ~ logistic_growth(age)", data).params, rtol=1e-6)
 
 
+def test_a_number_is_an_input():
+    data = read("theoph")
+    fit, plain = (jm.nlmm(FORMULAS["theoph"].replace("Dose", d), data.assign(d=4.5), nodes=1) for d in ("4.5", "d"))
+    assert_allclose(fit.predict(data[["Time", "Subject"]]), plain.fittedvalues)
+
+
+def test_a_log_that_runs_away_is_not_identified():
+    with pytest.warns(jm.FitWarning, match="cannot fix 'cl'"):
+        fit = jm.nlmm(FORMULAS["theoph"].replace("Dose, Time", "Time, Dose"), read("theoph"), nodes=3)
+    assert fit.status == "not_identified"
+
+
 def test_built_in_curves():
     time = np.array([0.5, 1, 2, 4, 8, 24.0])
     oral, bolus = CURVES["one_compartment"], CURVES["one_compartment_iv"]
@@ -153,6 +165,10 @@ def test_compiled_code_follows_what_a_function_computes():
         ("conc ~ f(Time)", {"mean": emax, "start": {"e0": 1}}, "lacks 'top', 'ed50'"),
         ("conc ~ f(Time)", {"mean": lambda t, a: math.exp(a * t), "start": {"a": 1}}, "jax.numpy"),
         ("conc ~ f(Time)", {"mean": lambda t, a: a * jnp.log(t), "start": {"a": 1}}, "not finite.*Time = 0"),
+        ("conc ~ f(Time)", {"mean": max}, "parameters by name"),
+        (FORMULAS["theoph"], {"log": True}, "log must name"),
+        ("conc ~ one_compartment(Dose * (Time == 0), Time)", {}, "dose in every row"),
+        ("conc ~ one_compartment(Dose * (Time > 20), Time) + (v | Subject)", {}, "dose in every row"),
         (FORMULAS["theoph"], {"error": "proportional"}, "zero where.*Time = 0"),
     ],
 )

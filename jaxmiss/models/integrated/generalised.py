@@ -47,6 +47,9 @@ class Generalised(Problem):
 
     def _refuse_the_unidentifiable(self) -> None:
         data = self.data
+        if not data.y.any() or (self.family == "binomial" and (data.y == self.trials).all()):
+            outcome = "a success" if data.y.any() else "a failure" if self.family == "binomial" else "zero"
+            raise InputError(" ".join([f"The response is {outcome} in all {data.n:,} rows used.", *data.notes]))
         refuse_repeated_effects(data, self.arrays)
         for name, grouping in data.groupings.items():
             if self.binary and grouping.count == data.n:

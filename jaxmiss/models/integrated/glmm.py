@@ -12,7 +12,7 @@ from jaxmiss.kernels.integrated.families import FAMILIES
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.fit import MAX_ITERATIONS, warn
 from jaxmiss.models.hypothesis import TestResult
-from jaxmiss.models.integrated import simulation
+from jaxmiss.models.integrated import prediction, simulation
 from jaxmiss.models.integrated.generalised import Generalised
 from jaxmiss.models.integrated.problem import Estimate
 from jaxmiss.models.integrated.response import read_response
@@ -20,6 +20,7 @@ from jaxmiss.models.integrated.result import IntegratedMixedFit, labelled, metho
 from jaxmiss.models.mixed.dataset import Dataset, with_text_names
 
 SMALL_GROUPS = 20  # binary rows per group, below which Laplace's approximation is noticeably biased
+WIDE_OFFSET = 30  # a range on the link's scale that no exposure's log has
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -74,20 +75,36 @@ def _alike_within(problem: Generalised) -> str | None:
     return None
 
 
-def _diagnose(problem: Generalised, estimate: Estimate) -> tuple[int, list[str]]:
+def _separated_within(problem: Generalised, estimate: Estimate) -> bool:
+    """Whether the fit, at the modes, puts every success above one half and every failure below."""
+    if not problem.binary or not problem.data.terms:
+        return False
+    chances = problem.mean(prediction.of_rows_used(problem, estimate).centre())
+    return bool((np.abs(problem.data.y - chances) < 0.5).all())
+
+
+def _diagnose(problem: Generalised, estimate: Estimate, max_iterations: int) -> tuple[int, list[str]]:
     """The status, and what it means for this fit."""
     fit, data = estimate.fit, problem.data
     if name := _alike_within(problem):
         cause = f"No {name!r} has both a success and a failure, so its variance has no bound."
         return Status.NOT_IDENTIFIED, [f"{cause} Analyse one row for each."]
     if fit.status <= Status.UNRELIABLE:
+        if not problem.penalty and _separated_within(problem, estimate):
+            cause = "Given each group's effects the terms separate the outcomes, so the estimates may have no bound."
+            return Status.UNRELIABLE, [f"{cause} Use fewer terms, or penalty=True."]
         return fit.status, problem.accuracy(estimate)
     p = len(problem.spreads)
     if np.abs(fit.step[:p] @ problem.arrays.x).max() > 0.1 and (named := separating(problem)):
-        cause = "separate the outcomes" if problem.family == "binomial" else "pick out rows whose counts are all zero"
+        s = "s" * (len(named) == 1)
+        cause = f"separate{s} the outcomes" if problem.family == "binomial" else f"pick{s} out only zero counts"
         remedy = "Use fewer terms" + ("." if problem.penalty else ", or penalty=True.")
         return Status.NOT_IDENTIFIED, [f"The likelihood has no maximum: {listing(named)} {cause}. {remedy}"]
     simpler = " Choose fewer random effects." * bool(data.terms)
+    if (span := np.ptp(problem.offset)) > WIDE_OFFSET:
+        simpler = f" The offset spans {span:.3g} on the link's scale. Write an exposure as offset(log(...))."
+    elif fit.status == Status.NOT_CONVERGED and fit.evaluations >= max_iterations:
+        simpler = " Raise max_iterations" + ", or choose fewer random effects" * bool(data.terms) + "."
     if fit.status == Status.NOT_IDENTIFIED:
         return fit.status, [
             f"The data cannot fix every parameter: the likelihood is flat, or rises without end.{simpler}"
@@ -96,7 +113,10 @@ def _diagnose(problem: Generalised, estimate: Estimate) -> tuple[int, list[str]]
 
 
 def separating(problem: Generalised) -> list[str]:
-    """The coefficients of a direction along which no row's likelihood falls and some rise, by linear programming."""
+    """The coefficients of a direction along which no row's likelihood falls and some rise, by linear programming.
+
+    A second programme finds the least standardised slopes that raise the same rows, so that bystanders go unnamed.
+    """
     from scipy.optimize import linprog
 
     y, x = problem.data.y, problem.arrays.x
@@ -105,7 +125,11 @@ def separating(problem: Generalised) -> list[str]:
     found = linprog(-rows.sum(0), -rows, np.zeros(len(rows)), level, np.zeros(len(level)), bounds=(-1, 1))
     if not found.success or -found.fun < 1e-4:
         return []
-    speed = np.abs(problem.basis.fixed @ found.x) * problem.spreads
+    slopes, p = problem.spreads[:, None] * problem.basis.fixed, len(x)
+    bounded = np.block([[-rows, 0 * rows], [slopes, -np.eye(p)], [-slopes, -np.eye(p)]])
+    margins, costs = np.pad(-1.0 * (rows @ found.x > 1e-4), (0, 2 * p)), np.repeat([0, 1], p)
+    least = linprog(costs, bounded, margins, np.hstack([level, 0 * level]), np.zeros(len(level)), bounds=(None, None))
+    speed = np.abs(slopes @ (least if least.success else found).x[:p])
     names = [column.name for column in itertools.compress(problem.data.columns, problem.keep)]
     return list(itertools.compress(names, speed > 0.05 * speed.max())) or names[:1]
 
@@ -140,7 +164,11 @@ def glmm(
     link = next(iter(FAMILIES[family])) if link is None else link
     check_choice(f"link of the {family} family", link, FAMILIES[family])
     check_integer("max_iterations", max_iterations, 1, MAX_ITERATIONS)
-    penalty = float(penalty) if penalty in (True, False) else check_between("penalty", penalty, 0, 1e6)
+    penalty = (
+        float(penalty)
+        if np.ndim(penalty) == 0 and penalty in (True, False)
+        else check_between("penalty", penalty, 0, 1e6)
+    )
     frame = with_text_names(data)
     response = read_response(formula, frame, family == "binomial", trials, weights, event)
     if repeated := response.formula.repeated:
@@ -148,7 +176,7 @@ def glmm(
     dataset = Dataset(response.formula, frame, response.y, response.weights)
     problem = Generalised(dataset, family, link, response.trials, penalty)
     estimate = problem.fit(problem.check_nodes(nodes), max_iterations)
-    (status, advice), notes = _diagnose(problem, estimate), problem.notes
+    (status, advice), notes = _diagnose(problem, estimate, max_iterations), problem.notes
     if response.event not in (None, 1):
         notes.append(f"A success is {response.event!r}.")
     if penalty:

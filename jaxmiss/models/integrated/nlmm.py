@@ -30,6 +30,7 @@ from jaxmiss.report.integrated_plots import Curves
 METHODS = ("quadrature", "laplace", "saem")
 SAEM_POINTS = 20_000  # of the grid for the log-likelihood at SAEM's estimate
 DRAWN_GROUPS = 30
+BOUNDLESS = 100  # the standard error of a log whose parameter has run to zero or infinity
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -129,7 +130,16 @@ def _by_saem(problem: Nonlinear, nodes: int | None, seed: int, tolerance: float,
     return estimate, {"trace": table, "_columns": {"mc_error": errors}}
 
 
-def _advice(problem: Nonlinear, estimate: Estimate, method: str) -> list[str]:
+def _without_runaways(problem: Nonlinear, estimate: Estimate) -> Estimate:
+    """The likelihood levels off as a log runs away, so the search stops there as if at a maximum."""
+    fit, own = estimate.fit, problem.targets[0]
+    spreads = np.diagonal(fit.cov)[: len(own)] * (problem.steps**2 * problem.stated.logged)[own]
+    if fit.status <= Status.UNRELIABLE and (spreads > BOUNDLESS**2).any():
+        return estimate._replace(fit=fit._replace(status=np.int8(Status.NOT_IDENTIFIED)))
+    return estimate
+
+
+def _advice(problem: Nonlinear, estimate: Estimate, method: str, steps: int) -> list[str]:
     fit = estimate.fit
     if fit.status <= Status.UNRELIABLE:
         return problem.accuracy(estimate)
@@ -142,6 +152,7 @@ def _advice(problem: Nonlinear, estimate: Estimate, method: str) -> list[str]:
         return ["The likelihood is not finite at the start. Give other values in `start`, or log a positive parameter."]
     remedy = "Try other values in `start`, or a curve with fewer parameters or random effects."
     if fit.status == Status.NOT_CONVERGED:
+        remedy = remedy.replace("Try", "Try a higher max_iterations,") if fit.evaluations >= steps else remedy
         return [
             f"No maximum was found in {fit.evaluations} steps. {remedy} If a group's rows fit two quite different "
             "sets of parameters, try method='saem'."
@@ -197,8 +208,8 @@ def nlmm(
             notes.append("The maximum is on the boundary, which SAEM cannot reach, so it was found by quadrature.")
             estimate, more, method = exact, {}, "quadrature"
     else:
-        estimate = problem.fit(nodes, steps)
+        estimate = _without_runaways(problem, problem.fit(nodes, steps))
     how = " by SAEM" if method == "saem" else method_name(problem, estimate)
     title = f"Nonlinear {'mixed ' * bool(stated.terms)}model ({error} error){how}"
-    fields = labelled(problem, estimate, estimate.fit.status, notes + _advice(problem, estimate, method))
+    fields = labelled(problem, estimate, estimate.fit.status, notes + _advice(problem, estimate, method, steps))
     return NonlinearMixedFit(title=title, method=method, error=error, **fields, **more)

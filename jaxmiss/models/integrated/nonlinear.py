@@ -17,7 +17,7 @@ from jaxmiss.kernels.integrated.nlmm import ERRORS, NLMM, Rows, prepare
 from jaxmiss.kernels.numerics.quadrature import hermite_rule
 from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.integrated.problem import Arranged, Problem
-from jaxmiss.models.integrated.specification import Specification
+from jaxmiss.models.integrated.specification import Specification, is_number
 from jaxmiss.models.integrated.stacks import stack
 from jaxmiss.models.mixed.conditioning import Basis, orthonormal
 from jaxmiss.models.mixed.dataset import Dataset, Encoded
@@ -50,7 +50,10 @@ class CurveData(Dataset):
         formula.text = stated.text
         super().__init__(formula, frame, encode_response(formula.fixed, frame, True, None)[0], weights)
         binder = Binder(self.coder, self.values, self.frame.dtypes)
-        self.inputs = [binder.bind(formula.offsets[text], text, outermost=False) for text in stated.inputs]
+        self.inputs = [
+            float(text) if is_number(text) else binder.bind(formula.offsets[text], text, outermost=False)
+            for text in stated.inputs
+        ]
         self.parameters, self.state = [(side, *bind(side, binder)) for side in sides], binder.state
         self.columns = [
             column._replace(name=_term(label, column.name), term=_term(label, column.term))
@@ -63,7 +66,12 @@ class CurveData(Dataset):
         values, n = (self.values, self.n) if values is None else (values, n)
         with np.errstate(all="ignore"):
             x = np.vstack([design.matrix(values, n, self.state) for _, design, _ in self.parameters])
-            inputs = np.array([evaluate(node, values, self.state, np) for node in self.inputs])
+            inputs = np.array(
+                [
+                    np.full(n, node) if isinstance(node, float) else evaluate(node, values, self.state, np)
+                    for node in self.inputs
+                ]
+            )
         return Encoded(x, [np.ones((len(term.names), n)) for term in self.terms], inputs)
 
 
@@ -126,6 +134,7 @@ class Nonlinear(Problem):
         if data.n <= len(fixed):
             raise InputError(f"The model has {len(fixed)} coefficients, so it needs more rows than {data.n}.")
         x, codes = transform.T @ encoded.x[self.keep], data.terms[0].grouping.codes if data.terms else None
+        self._check_doses(codes)
         stacks = stack(codes, data.n, len(x) + 4 * r)
         weight = (np.ones(data.n) if data.weight is None else data.weight)[stacks.source] * stacks.real
         rows = Rows(x[:, stacks.source], self.inputs[:, stacks.source], data.y[stacks.source], weight, stacks.owner)
@@ -144,6 +153,19 @@ class Nonlinear(Problem):
         self.units = model.units(self.arranged.rows, np)
         self.basis = Basis(np.zeros(len(x)), transform * self.steps[fixed], self.units.effects, 1.0, 1.0)
         self._columns = x
+
+    def _check_doses(self, codes: np.ndarray | None) -> None:
+        """Dosing records, which hold the dose in one row of each subject, would give the other rows a mean of zero."""
+        if self.stated.curve.guess is None or self.stated.curve.inputs != ("dose", "time"):
+            return
+        dosed, later = self.inputs[0] != 0, self.inputs[1] > 0
+        own = np.zeros(len(dosed), int) if codes is None else codes
+        counts = np.bincount(own, dosed)
+        if not (dosed & later).any() or (counts.max() == 1 and (np.bincount(own)[counts > 0] > 2).all()):
+            dose, time = self.stated.inputs
+            raise InputError(
+                f"{dose!r} must hold the dose in every row, not only where it was given, and {time!r} the time since."
+            )
 
     def _check_start(self, mean: np.ndarray, noise: np.ndarray, error: str) -> None:
         def first(bad: np.ndarray) -> str:

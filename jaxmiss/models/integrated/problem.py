@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxmiss.batch.effort import jitted
 from jaxmiss.errors import InputError, check_integer, listing
-from jaxmiss.kernels.integrated.fitting import STILL, IntegratedFit, estimate_components, fit_integrated, ladder
+from jaxmiss.kernels.integrated.fitting import RUNGS, STILL, IntegratedFit, estimate_components, fit_integrated, ladder
 from jaxmiss.kernels.integrated.model import Model, Moments
 from jaxmiss.kernels.mixed.components import Units
 from jaxmiss.kernels.numerics.quadrature import MAX_NODES
@@ -165,4 +165,5 @@ class Problem:
         if fit.status > Status.UNRELIABLE or fit.moved < STILL:
             return []
         shift = f"by {fit.moved:.2g} standard errors" if np.isfinite(fit.moved) else "from a fit that failed"
-        return [f"The last increase of the nodes, to {fit.nodes}, still moved the answer {shift}. Try more `nodes`."]
+        remedy = "Try more `nodes`." if fit.nodes < RUNGS[-1] else "A variance may be too large for any grid."
+        return [f"The last increase of the nodes, to {fit.nodes}, still moved the answer {shift}. {remedy}"]

@@ -38,20 +38,41 @@ def _whole(values: np.ndarray, frame: pd.DataFrame, what: str, hint: str = "") -
 
 
 def _numbers(formula: Formula, frame: pd.DataFrame) -> np.ndarray:
-    return encode_response(formula, frame, True, None)[0]
+    try:
+        return encode_response(formula, frame, True, None)[0]
+    except InputError as error:
+        raise InputError(str(error).replace("jm.logistic", "family='binomial', without trials,")) from None
+
+
+def _successes(shares: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """A rounded share stands for the one count that rounds to it."""
+    counts, seen = shares * sizes, shares[~np.isnan(shares)]
+    unit = next((10.0**-digits for digits in range(2, 7) if np.abs(seen.round(digits) - seen).max() < 1e-12), 1e-6)
+    exact = np.abs(counts - counts.round()) <= np.where(sizes * unit < 1, sizes * unit / 2, 0) + 1e-6
+    if (bad := ~exact & ~np.isnan(counts)).any():
+        raise InputError(
+            f"A share of {shares[bad][0]:g} in {sizes[bad][0]:g} trials is not one whole number of successes. "
+            "Write the response as cbind(successes, failures)."
+        )
+    return counts.round()
 
 
 def _given_trials(trials: Any, frame: pd.DataFrame) -> np.ndarray:
     if isinstance(trials, str):
         check_choice("trials column", trials, frame.columns)
     try:
-        return row_weights(np.full(len(frame), trials) if isinstance(trials, int | np.integer) else trials, frame)
+        return row_weights(
+            np.full(len(frame), trials) if isinstance(trials, int | float | np.number) else trials, frame
+        )
     except InputError as error:
         raise InputError(re.sub(r"\bweights?\b", "trials", str(error))) from None
 
 
 def _out_of(formula: GroupedFormula, y: np.ndarray, trials: np.ndarray, frame: pd.DataFrame, weights: Any) -> Response:
-    y, trials = _whole(y, frame, "The successes"), _whole(trials, frame, "The trials")
+    y, trials = (
+        _whole(y, frame, "The successes", " For a share, give the trials as `weights`."),
+        _whole(trials, frame, "The trials"),
+    )
     if (over := y > trials).any():
         row = frame.index[over][:1].tolist()[0]
         raise InputError(f"Row {row!r} has {y[over][0]:g} successes out of {trials[over][0]:g} trials.")
@@ -97,10 +118,15 @@ def read_response(text: Any, frame: pd.DataFrame, binomial: bool, trials: Any, w
         return Response(formula, y, None, weights)
     if all(pd.api.types.is_numeric_dtype(frame[column]) for column in formula.fixed.response.columns):
         y = _numbers(formula.fixed, frame)
-        if weights is not None and np.nanmin(y) >= 0 and np.nanmax(y) <= 1 and (y % 1 > 0).any():
+        share, many = np.nanmin(y) >= 0 and np.nanmax(y) <= 1 and (y % 1 > 0).any(), len(np.unique(y[~np.isnan(y)])) > 2
+        if share and event is None:
+            if weights is None:
+                raise InputError(f"{name} holds shares. Give each row's number of trials as `weights`.")
             sizes = row_weights(weights, frame)
-            return _out_of(formula, y * sizes, sizes, frame, None)
-        if len(np.unique(y[~np.isnan(y)])) > 2:
+            return _out_of(formula, _successes(y, sizes), sizes, frame, None)
+        if many and event is not None:
+            raise InputError(f"{name} has more than two values, so `event` cannot choose one.")
+        if many:
             raise InputError(
                 f"{name} has more than two values. For successes out of trials, write cbind(successes, failures) or "
                 "give `trials`. For counts, choose family='poisson' or 'negative_binomial'."

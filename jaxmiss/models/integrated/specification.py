@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +23,10 @@ EXAMPLE = "'conc ~ one_compartment(dose, time) + (ka + cl | id)'"
 MAX_PARAMETERS = 30
 
 
+def is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", text.strip()))
+
+
 class Specification(NamedTuple):
     text: str
     response: str
@@ -38,7 +42,7 @@ class Specification(NamedTuple):
         """A linear formula that reads the same columns."""
         sides = [Formula(f"{self.response} ~ {text}", frame) for text in self.covariates]
         parts = ["1", *(f"`{name}`" for side in sides for name in side.covariates)]
-        parts += [f"offset({text})" for text in self.inputs]
+        parts += [f"offset({text})" for text in self.inputs if not is_number(text)]
         parts += ["(1 | " + ":".join(f"`{name}`" for name in self.factors) + ")"] * bool(self.terms)
         return f"{self.response} ~ {' + '.join(parts)}"
 
@@ -63,7 +67,10 @@ def users_curve(function: Any, count: int, started: Any) -> Curve:
     """The curve whose first `count` arguments are inputs. One with a default is a parameter only if `started`."""
     if not callable(function):
         raise InputError(f"mean must be a function, not {function!r}. Name a built-in curve in the formula: {EXAMPLE}.")
-    given = list(inspect.signature(function).parameters.values())
+    try:
+        given = list(inspect.signature(function).parameters.values())
+    except ValueError:  # a builtin that does not name its arguments
+        given = []
     names = tuple(a.name for a in given[count:] if a.default is a.empty or a.name in started)
     if any(a.kind in (a.VAR_POSITIONAL, a.VAR_KEYWORD) for a in given) or not 0 < len(names) <= MAX_PARAMETERS:
         raise InputError(
@@ -116,6 +123,8 @@ def specify(formula: Any, mean: Any, start: Any, covariates: Any, log: Any) -> S
     curve = CURVES[call[1]] if mean is None else users_curve(mean, len(inputs), start)
     if len(inputs) != len(curve.inputs):
         raise InputError(f"{call[1]} takes {listing(curve.inputs)}, but the formula gives it {len(inputs)} input(s).")
+    if not (log is None or isinstance(log, Collection)):
+        raise InputError(f"log must name parameters among {listing(curve.parameters)}, not {log!r}.")
     chosen = curve.positive if log is None else select(curve.parameters, log, "parameter") if len(log) else ()
     logged, terms = tuple(name in chosen for name in curve.parameters), list[tuple[int, ...]]()
     for name, text in covariates.items():
