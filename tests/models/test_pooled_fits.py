@@ -80,9 +80,10 @@ def test_gaps_left_in_one_imputation_are_fitted_as_gaps(imputations):
 
 
 def test_a_bayesian_model_is_pooled_and_compared(imputations):
-    comparison = imputations.compare(jm.bayes, "chl ~ age", method="mode")
+    options = {"method": "mode", "errors": "t", "df": 5}
+    comparison = imputations.compare(jm.bayes, "chl ~ age", **options)
     assert list(comparison.fits) == ["complete_case", "imputed", "likelihood"]
-    sigmas = [jm.bayes("chl ~ age", frame, method="mode").components.loc["sigma", "estimate"] for frame in imputations]
+    sigmas = [jm.bayes("chl ~ age", frame, **options).components.loc["sigma", "estimate"] for frame in imputations]
     assert comparison.fits["imputed"].components.loc["sigma", "estimate"] == pytest.approx(np.mean(sigmas))
     assert "do not resist outliers" in " ".join(comparison.notes)
 

@@ -72,7 +72,7 @@ class Dataset:
 
     def _usable(self, y: np.ndarray, weight: np.ndarray | None) -> np.ndarray:
         scored, gaps = ~np.isnan(y), {name: pd.isna(values) for name, values in self._given.items()}
-        gaps |= {} if weight is None else {"weights": ~(weight > 0)}
+        gaps |= {} if weight is None else {"a positive weight": ~(weight > 0)}
         gaps = {name: gap for name, gap in gaps.items() if (gap & scored).any()}
         used = scored & ~np.any([np.zeros_like(scored), *gaps.values()], axis=0)
         if not used.any():
