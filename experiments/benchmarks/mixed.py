@@ -108,7 +108,7 @@ def _one_fit(row, target, formula, frames, model=jm.lmm, **options):
         fit = model(formula, frame, **options)
         return fit, fit.tidy()
 
-    first, _ = timed(run, frames[0])
+    first = timed(run, frames[0])[0]
     seconds, (fit, _) = median_time(run, frames[1:])
     return {"row": row, "ours": seconds, "compile": first - seconds, "target": target, "memory": peak_gigabytes()}, fit
 

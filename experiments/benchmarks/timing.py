@@ -19,8 +19,12 @@ def timed(function, *arguments, **options):
 
 def median_time(function, inputs):
     """The median seconds of `function` over `inputs`, and its last result."""
-    runs = [timed(function, item) for item in inputs]
-    return statistics.median(seconds for seconds, _ in runs), runs[-1][1]
+    times = []
+    for item in inputs:
+        result = None  # no run pays for the memory of the one before
+        seconds, result = timed(function, item)
+        times.append(seconds)
+    return statistics.median(times), result
 
 
 def peak_gigabytes(who=resource.RUSAGE_SELF):
