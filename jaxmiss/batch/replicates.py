@@ -6,7 +6,7 @@ only on the data's shape. Its result is therefore the same to the last bit howev
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,10 @@ from jaxmiss.kernels.numerics.mapping import map_in_batches
 
 CPU_BLOCK_BYTES = 1 << 22
 ACCELERATOR_BLOCKS = 64  # a block's estimated size is this share of the memory; several are in flight
+CPU_ITEMS = 5  # the usual numbers of imputations are multiples of it
+MEMORY_SHARE = 0.5
+
+Kernel = Callable[[Array, Any, Any], Any]
 
 
 def stream(*identity: Any) -> np.ndarray:
@@ -53,7 +57,7 @@ def halved(size: int) -> int:
 class Blocked:
     """``kernel(key, item, shared)`` over `span` replicates from `start`: a block on each device, `lanes` at a time."""
 
-    kernel: Callable[[Array, Any, Any], Any]
+    kernel: Kernel
     size: int
     lanes: int
 
@@ -91,8 +95,48 @@ class Blocked:
         return jax.tree.map(lambda a: a.reshape(self.span, *a.shape[2:]), results)
 
 
+def _stacked(
+    kernel: Kernel,
+    size: int,
+    items: Callable[[range], Any],
+    shared: Any,
+    count: int,
+    raw_key: np.ndarray,
+    bytes_each: int,
+    advance: Callable[[int], None],
+    hasty: bool,
+) -> Any:
+    """The results of `count` replicates, in blocks of `size` or, if memory runs out, of ever fewer."""
+    shared, done, blocks = jax.device_put(shared), 0, []
+
+    def extend(blocked: Blocked) -> Iterator[tuple[int, Any]]:
+        def arguments(start: int) -> tuple[Any, ...]:
+            return raw_key, np.int64(start), items(range(start, start + blocked.span)), shared
+
+        starts, first, workers = range(done, count, blocked.span), arguments(done), worker_count()
+        run = program(blocked, *first, hasty=hasty)
+        if bytes_each * workers > 1 << 30:
+            workers = int(np.clip(MEMORY_SHARE * available_memory() // run.bytes_needed, 1, workers))
+        results = run_in_order(
+            lambda at: jax.device_get(run(*(first if at == starts[0] else arguments(at)))), starts, workers
+        )
+        return zip((min(blocked.span, count - start) for start in starts), results, strict=True)
+
+    while done < count:
+        try:
+            for finished, block in extend(Blocked(kernel, size, size)):
+                blocks.append(block)
+                done += finished
+                advance(finished)
+        except jax.errors.JaxRuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            size = halved(size)
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks)
+
+
 def replicate(
-    kernel: Callable[[Array, Any, Any], Any],
+    kernel: Kernel,
     shared: Any,
     count: int,
     raw_key: np.ndarray,
@@ -101,20 +145,33 @@ def replicate(
     hasty: bool = False,
 ) -> Any:
     """Stack the results of `count` replicates of `kernel`: on the same `shared` arrays, and one of `items` each."""
-    size, shared = no_wider_than(count, block_size(bytes_per_replicate)), jax.device_put(shared)
 
-    def blocks(blocked: Blocked) -> list[Any]:
-        def arguments(start: int) -> tuple[Any, ...]:
-            own = None if items is None else items.take(range(start, start + blocked.span), axis=0, mode="clip")
-            return raw_key, np.int64(start), own, shared
+    def own(places: range) -> np.ndarray | None:
+        return None if items is None else items.take(places, axis=0, mode="clip")
 
-        run, starts = program(blocked, *arguments(0), hasty=hasty), range(0, count, blocked.span)
-        return list(run_in_order(lambda start: jax.device_get(run(*arguments(start))), starts, worker_count()))
+    size = no_wider_than(count, block_size(bytes_per_replicate))
+    return _stacked(kernel, size, own, shared, count, raw_key, bytes_per_replicate, lambda _: None, hasty)
 
-    while True:
-        try:
-            return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks(Blocked(kernel, size, size)))
-        except jax.errors.JaxRuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-        size = halved(size)
+
+def over_items(
+    kernel: Kernel,
+    item: Callable[[int], Any],
+    shared: Any,
+    count: int,
+    raw_key: np.ndarray,
+    bytes_per_item: int,
+    advance: Callable[[int], None] = lambda _: None,
+    hasty: bool = False,
+) -> Any:
+    """`replicate` for a few large items, such as imputations, each of which is built only when its turn comes.
+
+    `advance` is told how many more are done.
+    """
+
+    def own(places: range) -> Any:
+        built = [item(i) for i in places if i < count]
+        return jax.tree.map(lambda *parts: np.stack(parts), *built, *built[-1:] * (len(places) - len(built)))
+
+    size = no_wider_than(count, block_size(bytes_per_item))
+    size, shared = min(size, CPU_ITEMS) if on_cpu() else size, jax.tree.map(np.asarray, shared)
+    return _stacked(kernel, size, own, shared, count, raw_key, bytes_per_item, advance, hasty)

@@ -166,6 +166,8 @@ def parse(
     cells = cells.set_axis(layout.header, axis=1).loc[filled.any(1)]
     labels = cells.iloc[:, 0].to_numpy() if not layout.header[0] and filled[:, 0].any() else None
     cells = cells.loc[:, [bool(name) for name in layout.header]]
+    if cells.shape[1] > 1 and len(again := cells.index[(cells == cells.columns.tolist()).all(axis=1)]):
+        raise InputError(f"Line {again[0]} repeats the header, as when files are joined. Remove it.")
     if skip is None:
         _refuse_data_as_header(cells, layout.header_line)
     if separator is None:

@@ -98,6 +98,7 @@ def test_numbers_survive_a_round_trip(read):
         ("P01,50\nP02,61\nP03,44\n", "Line 1 looks like data"),
         ("a b\n1 x\n2 y\n", "separated by spaces"),
         ("id,a\nA1,22\nA2,\nSource: registry,\n", "Line 4 looks like a footnote"),
+        ("sex,arm\nf,a\nsex,arm\nm,b\n", "Line 3 repeats the header"),
         ("a,b\n", "no rows"),
         ("a,a\n1,2\n", "more than once"),
         ("a,b\n1,2\n3\n4,5\n", "Line 3 has 1 fields"),

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmiss.batch.items import over_items
-from jaxmiss.batch.replicates import stream
+from jaxmiss.batch.replicates import over_items, stream
 from jaxmiss.kernels.missing.chained.chain import Chain, run_chain
 from jaxmiss.kernels.missing.chained.plan import Plan
 from jaxmiss.models.chained.convergence import drifting

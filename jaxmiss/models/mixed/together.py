@@ -8,8 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxmiss.batch.items import over_items
-from jaxmiss.batch.replicates import stream
+from jaxmiss.batch.replicates import over_items, stream
 from jaxmiss.kernels.mixed.model import Model
 from jaxmiss.models.mixed.problem import Estimate, Problem, _fit
 

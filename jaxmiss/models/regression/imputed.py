@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from jaxmiss.batch.items import over_items
+from jaxmiss.batch.replicates import over_items
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.hypotheses import Hypotheses
