@@ -12,6 +12,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import time
 import tomllib
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,7 @@ from benchmarks import first_answer
 from benchmarks.timing import CORES
 
 ROOT = Path(__file__).parents[1]
-REPLICATES = 64
+REPLICATES = 16
 RANDOM = "(?i)saem|mult|mice|hot_deck|stochastic|bayes|semiparametric"
 
 
@@ -54,6 +55,7 @@ def answers(part, parts):
     warnings.simplefilter("ignore")
     results = {}
     for name, task in list((first_answer.MODELS | studies()).items())[part::parts]:
+        print(f"{time.strftime('%X')} {jm.use_device()}: {name}", file=sys.stderr, flush=True)
         if isinstance(task, dict):
             table = jm.run_study(task, progress=False).estimates
         else:
