@@ -25,7 +25,7 @@ from benchmarks.timing import CORES
 
 ROOT = Path(__file__).parents[1]
 REPLICATES = 16
-RANDOM = "(?i)saem|mult|mice|hot_deck|stochastic|bayes|semiparametric"
+RANDOM = "(?i)saem|study: nlmm|mult|mice|hot_deck|stochastic|bayes|semiparametric"
 
 
 def studies():
@@ -43,7 +43,10 @@ def studies():
                 family = Plan(config | {"methods": [name]}).scenarios[0].design.family
             except InputError:
                 continue
-            found.setdefault(f"{family} study: {name}", config | {"methods": [name]})
+            if family != "nonlinear":
+                found.setdefault(f"{family} study: {name}", config | {"methods": [name]})
+            elif name == "nlmm":  # the other methods would run quadrature in three dimensions, which takes minutes
+                found.setdefault(f"{family} study: {name}", config)
     assert {name.split()[-1] for name in found} == set(METHODS), "a method has no shipped config to run in"
     return found
 
