@@ -14,7 +14,9 @@ DATA = ROOT / "tests" / "data"
 def normal_data(seed, n, p, rate=0.0, correlation=0.5, size=()):
     """Equicorrelated standard normal data with MCAR gaps."""
     rng = np.random.default_rng(seed)
-    x = rng.multivariate_normal(np.zeros(p), correlation + (1 - correlation) * np.eye(p), (*size, n))
+    cov = correlation + (1 - correlation) * np.eye(p)
+    # NumPy's default factor is by SVD, which for repeated eigenvalues differs between processors.
+    x = rng.multivariate_normal(np.zeros(p), cov, (*size, n), method="cholesky")
     return np.where(rng.random(x.shape) < rate, np.nan, x)
 
 

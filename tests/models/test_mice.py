@@ -137,7 +137,7 @@ def test_nearly_collinear_columns_that_are_missing_together_keep_their_other_rel
 
 
 def test_chains_run_on_while_they_drift():
-    frame = normal_frame(0, 250, 3).assign(x2=lambda d: d["x1"] + 0.3 * d["x2"])
+    frame = normal_frame(0, 250, 3).assign(x2=lambda d: d["x1"] + 0.35 * d["x2"])
     frame.loc[frame["x3"] > 0, ["x1", "x2"]] = np.nan
     with pytest.warns(jm.FitWarning, match="still drift"):
         assert jm.mice(frame, iterations=10, methods="normal").status == "not_converged"
