@@ -51,7 +51,8 @@ class Description:
         heading = [
             f"{n:,} rows and {len(self.columns):,} columns",
             f"{gaps:,} gaps ({gaps / self._gaps.size:.1%} of the cells), "
-            f"{complete:,} complete rows ({complete / n:.1%}), {len(self.patterns):,} patterns",
+            f"{complete:,} complete rows ({complete / n:.1%}), "
+            f"{len(self.patterns):,} pattern{'s' * (len(self.patterns) > 1)}",
         ]
         tables, facts = {"Columns": self.columns}, dict[str, Any](rows=n, gaps=gaps, complete_rows=complete)
         if gaps:
@@ -74,9 +75,7 @@ class Description:
         if self.little is not None:
             heading.append(repr(self.little).partition("\n")[0])
             facts["little"] = {name: getattr(self.little, name) for name in ("statistic", "df", "pvalue", "status")}
-        return Document(
-            heading, tables, self.notes, facts, [lambda kind=kind: self.plot(kind) for kind in gap_plots.KINDS]
-        )
+        return Document(heading, tables, self.notes, facts, [self.plot] if gaps else [])
 
     def to_html(self) -> str:
         """A page with the tables and plots, which needs no other file."""
@@ -151,7 +150,7 @@ def describe(data: Any, columns: Columns = None) -> Description:
         except InputError as error:
             types[name] = "mixed"
             notes.append(str(error))
-    notes += code_notes(frame, [name for name, held in types.items() if held == "number"])
+    notes += code_notes(frame, types)
     table = pd.DataFrame({"type": types.values(), "gaps": gaps.sum().array, "share": gaps.mean().array}, frame.columns)
     table["distinct"] = [
         frame[name].dropna().astype(str).nunique() if held == "text" else frame[name].nunique()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -10,6 +11,7 @@ from jaxmiss.errors import InputError
 from jaxmiss.tables.frames import select, stray_text
 
 MISSING_MARKS = ("", "na", "nan", "n/a", "#n/a", ".")
+_SPELLINGS = {"".join(letters) for mark in MISSING_MARKS for letters in product(*zip(mark, mark.upper(), strict=True))}
 _NUMBER = r"[+-]?(?:[0-9]+(?:{0}[0-9]*)?|{0}[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _COULD_BE_THOUSANDS = r"[+-]?[1-9][0-9]{{0,2}}[{0}][0-9]{{3}}"
 # A number dressed for display: currency, grouped thousands, either decimal mark, per cent.
@@ -73,24 +75,31 @@ def decimal_mark(cells: pd.DataFrame, separator: str) -> str:
     return "."
 
 
+def _all_match(cells: pd.Series, pattern: str) -> bool:
+    """Most columns that do not, show it in their first cells."""
+    return all(part.str.fullmatch(pattern).all() for part in (cells.iloc[:100], cells))
+
+
 def parse_column(column: pd.Series, mark: str, missing: list[str], as_text: bool, as_levels: bool) -> pd.Series:
     """A column as integers, floats or text, with missing marks turned into gaps. Levels may mix numbers and text."""
-    column = column.mask(column.str.lower().isin(MISSING_MARKS) | column.isin(missing))
+    column = column.mask(column.isin([*_SPELLINGS, *missing]))
     cells = column.dropna()
-    if as_text or (cells.str.fullmatch("[0-9]+").all() and cells.str.fullmatch(_IDENTIFIER).any()):
+    if as_text or (_all_match(cells, "[0-9]+") and cells.str.fullmatch(_IDENTIFIER).any()):
         return column
-    if cells.str.contains(f"[{''.join(map(chr, _TO_ASCII))}]").any():
-        cells = cells.str.translate(_TO_ASCII)
     numeric = cells.str.fullmatch(_pattern(mark))
+    if cells[~numeric].str.contains(f"[{''.join(map(chr, _TO_ASCII))}]").any():
+        cells = cells.str.translate(_TO_ASCII)
+        numeric = cells.str.fullmatch(_pattern(mark))
     if numeric.all():
-        values = cells.str.replace(mark, ".").astype("float64[pyarrow]").astype(float).reindex(column.index)
+        pointed = cells if mark == "." else cells.str.replace(mark, ".")
+        values = pointed.astype("float64[pyarrow]").astype(float).reindex(column.index)
         values = values.mask(values.isin(numeric_marks(missing)))
-        whole = values.notna().all() and cells.str.fullmatch("[+-]?[0-9]{1,15}").all()
+        whole = values.notna().all() and _all_match(cells, "[+-]?[0-9]{1,15}")
         return values.astype(int) if whole else values
     if as_levels:
         return column
     stray = stray_text(cells.str.replace(mark, ".").where(numeric, cells))
-    measured = cells.nunique() > 10 and cells.str.fullmatch(_pattern(".,") + " [^0-9 ]{1,6}").all()  # 39.1 mm
+    measured = _all_match(cells, _pattern(".,") + " [^0-9 ]{1,6}") and cells.nunique() > 10  # 39.1 mm
     if len(stray) or measured or (numeric | cells.str.fullmatch(_FORMATTED)).mean() > 0.5:
         line = cells.index[~numeric][0]
         if line == column.index[0] and not any(map(str.isdigit, cells[line])) and numeric.iloc[1:].all():

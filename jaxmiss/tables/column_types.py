@@ -89,10 +89,16 @@ def shown_type(column: pd.Series) -> str:
         return "mixed"
 
 
-def code_notes(frame: pd.DataFrame, names: list[Hashable]) -> list[str]:
-    """On values such as -99 or 999 that lie far from all the others of the numeric columns `names`."""
+def code_notes(frame: pd.DataFrame, types: dict[Hashable, str]) -> list[str]:
+    """On values such as -99 or 999 that lie far from a column's other numbers, or stand among its words."""
     notes = []
-    for name in names:
+    for name, held in types.items():
+        if held in ("binary", "category") and pd.api.types.infer_dtype(frame[name]) == "string":
+            levels = [level for level in frame[name].dropna().unique() if level.lstrip("-").isdigit()]
+            if len(levels) == 1 and re.fullmatch("-9+|99+", levels[0]):
+                notes.append(f"In {name!r}, {levels[0]} {CODE_NOTE}")
+        if held != "number":
+            continue
         values, counts = np.unique(frame[name].dropna().to_numpy(float), return_counts=True)
         for end, rest in ((values[0], values[1:]), (values[-1], values[:-1])):
             apart = np.abs(rest - end).min() > np.ptp(rest) or (end < 0 <= rest[0] and rest[0] - end > 4)

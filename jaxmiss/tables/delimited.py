@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from jaxmiss.errors import InputError, listing
 from jaxmiss.tables.cells import MISSING_MARKS, Marks, decimal_mark, is_number, parse_column
@@ -18,6 +21,7 @@ from jaxmiss.tables.frames import select
 SEPARATORS = (",", ";", "\t", "|")
 TOTAL_LABELS = ("total", "totals", "grand total", "sum", "mean", "average", "合計", "合计", "总计")
 SAMPLE_ROWS = 500
+TEXT = pd.StringDtype("pyarrow")
 
 
 class _Layout(NamedTuple):
@@ -78,8 +82,30 @@ def _choose_layout(content: str, separator: str | None, skip: int | None) -> _La
     return best
 
 
-def _cells(content: str, layout: _Layout) -> pd.DataFrame:
-    """The stripped text of each row below the header, indexed by line number."""
+def _regular_rows(content: str, layout: _Layout) -> pd.DataFrame | None:
+    """`_any_rows` by Arrow, at a tenth of the cost. None unless each line is one whole row with plain quoting."""
+    body = content.split("\n", layout.header_line)[-1].rstrip("\n")
+    field = f'(?:"(?:[^"\n]|"")*"|[^"\n{layout.separator}]*)'
+    plain = f"^{field}(?:[\n{layout.separator}]{field})*$"
+    if layout.separator not in SEPARATORS or not pc.match_substring_regex(body, plain).as_py():
+        return None
+    names, end = [str(j) for j in range(len(layout.header))], content.rstrip("\n").count("\n") + 1
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(body.encode()),
+            pyarrow.csv.ReadOptions(column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=layout.separator),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if layout.header_line + len(table) != end:
+        return None
+    return table.to_pandas(types_mapper=lambda _: TEXT).set_axis(range(layout.header_line + 1, end + 1))
+
+
+def _any_rows(content: str, layout: _Layout) -> pd.DataFrame:
+    """The text of each row below the header, indexed by line number."""
     reader = csv.reader(io.StringIO(content), delimiter=layout.separator, skipinitialspace=True, strict=True)
     rows, lines = [], []
     for _ in reader:
@@ -94,8 +120,7 @@ def _cells(content: str, layout: _Layout) -> pd.DataFrame:
                 f"Line {reader.line_num} has {len(row)} fields separated by {layout.separator!r}, but the header has "
                 f"{len(layout.header)}. Remove or mend that line, or give `separator`."
             )
-    cells = pd.DataFrame(rows, index=lines, columns=range(len(layout.header)), dtype="string[pyarrow]")
-    return cells.apply(lambda column: column.str.strip())
+    return pd.DataFrame(rows, index=lines, columns=range(len(layout.header)), dtype=TEXT)
 
 
 def _refuse_total(frame: pd.DataFrame) -> None:
@@ -111,14 +136,33 @@ def _refuse_total(frame: pd.DataFrame) -> None:
             raise InputError(f"Line {line} looks like a row of totals, not an observation. Remove it.")
 
 
+def _shape(cell: str) -> str:
+    return re.sub("[0-9]+", "0", cell)
+
+
+def _refuse_header_as_data(cells: pd.DataFrame, line: int) -> None:
+    """Under a title as wide as the table, the header of a file of text would pass for its first row.
+
+    It is a row of different words, each unlike all below it, where those repeat.
+    """
+    first = cells.iloc[0]
+    if len(cells) < 4 or not first.is_unique or any(is_number(c) or c.lower() in MISSING_MARKS for c in first):
+        return
+    below = [column[1:SAMPLE_ROWS].map(_shape).value_counts() for _, column in cells.items()]
+    if any(_shape(cell) in counts for cell, counts in zip(first, below, strict=True)):
+        return
+    repeats = any(4 * (counts == 1).sum() <= counts.sum() + 1 for counts in below)
+    if repeats and not (cells.iloc[1:] == first.tolist()).any(axis=None):
+        raise InputError(
+            f"Line {first.name} ({listing(first, 4)}) looks like the header, and line {line} like a title. If so, give "
+            f"skip={line}; if it holds units, remove it; if it is data, give skip={line - 1}."
+        )
+
+
 def _refuse_data_as_header(cells: pd.DataFrame, line: int) -> None:
     """Without a header, the first row would be lost. Its numbers stand beside text like that below it."""
-
-    def shape(cell: str) -> str:
-        return re.sub("[0-9]+", "0", cell)
-
     words = [name for name in cells if not is_number(name)]
-    if len(words) < cells.shape[1] and any(shape(name) in map(shape, cells[name][:SAMPLE_ROWS]) for name in words):
+    if len(words) < cells.shape[1] and any(_shape(name) in map(_shape, cells[name][:SAMPLE_ROWS]) for name in words):
         raise InputError(
             f"Line {line} looks like data, so there is no header. Add a row of names; or if it is one, give "
             f"skip={line - 1}."
@@ -153,7 +197,8 @@ def parse(
 ) -> pd.DataFrame:
     """The columns in `text` stay text, and those in `levelled` do if they are not all numbers."""
     layout = _choose_layout(content, separator, skip)
-    cells = _cells(content, layout)
+    cells = _regular_rows(content, layout)
+    cells = (_any_rows(content, layout) if cells is None else cells).apply(lambda column: column.str.strip())
     filled = (cells != "").to_numpy(bool)
     if not filled.any():
         raise InputError("There are no rows below the header.")
@@ -178,6 +223,8 @@ def parse(
     frame = pd.DataFrame(
         {name: parse_column(cells[name], mark, marks[name], name in as_text, name in levelled) for name in cells}
     )
+    if skip is None:
+        _refuse_header_as_data(cells, layout.header_line)
     _refuse_total(frame)
     _refuse_footnote(cells)
     frame.index = pd.RangeIndex(len(frame)) if labels is None else pd.Index(labels)

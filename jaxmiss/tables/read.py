@@ -136,6 +136,6 @@ def read_table(
     for name, held in types.items():
         by_type.setdefault(held, []).append(name)
     shown = "; ".join(f"{held}: {listing(names, MOST_NAMED)}" for held, names in by_type.items())
-    doubts = [*_spelling_notes(frame, types), *code_notes(frame, by_type.get("number", []))]
+    doubts = [*_spelling_notes(frame, types), *code_notes(frame, types)]
     frame.attrs = attrs | {"notes": [*attrs["notes"], *doubts, f"Column types. {shown}."]}
     return frame

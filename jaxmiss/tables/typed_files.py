@@ -89,7 +89,9 @@ def sheet_text(path: Path, sheet: str | None) -> tuple[str, set[str], list[str]]
         raise InputError("The sheet is empty.")
     _check_size(chosen.total_height + 1, chosen.total_width + 1)
     rows, buffer = chosen.to_python(skip_empty_area=False, preserve_errors=True), io.StringIO()
-    csv.writer(buffer, delimiter="\t").writerows(map(_cell_text, row[chosen.start[1] :]) for row in rows)
+    csv.writer(buffer, delimiter="\t", lineterminator="\n").writerows(
+        map(_cell_text, row[chosen.start[1] :]) for row in rows
+    )
     dates = {str(cell) for row in rows for cell in row if isinstance(cell, datetime.date)}
     others = [name for name in names if name != chosen.name and sheet is None]
     return (

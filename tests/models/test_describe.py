@@ -60,5 +60,5 @@ def test_names_in_any_script_stay_text(air):
     description = jm.describe(air.set_axis(["オゾン", "<b>日照", "$风速^", "=温度"], axis=1))
     page = description.to_html()
     assert all("&lt;b&gt;日照" in html and "<b>" not in html for html in (page, description._repr_html_()))
-    assert page.count("data:image/svg+xml") == 2
+    assert page.count("data:image/svg+xml") == 1
     assert "オゾン   number" in description.summary()

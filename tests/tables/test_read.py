@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 import jaxmiss as jm
+from jaxmiss.tables import delimited
 
 CLEAN = "id,dose,weight,arm\n007,1,70.5,None\n008,2,NA,drug\n009,3,1.25,drug\n"
 EXPECTED = {"id": ["007", "008", "009"], "dose": [1, 2, 3], "weight": [70.5, -1, 1.25], "arm": ["None", "drug", "drug"]}
@@ -64,6 +65,8 @@ def test_what_only_looks_unclear_is_read(read):
     assert list(read("\ufeffa,b\n1,2\n", encoding="utf-8")) == ["a", "b"]
     assert read("a b\n1  2\n3 4\n", separator=" ")["b"].tolist() == [2, 4]
     assert len(read("id,a\nA1,22\nA2,\n")) == 2
+    assert len(read("name,town\nAnn,Oslo\nBo,Rome\nCy,Bern\nDi,Kyiv\n")) == 4
+    assert len(read("id,arm\nP1,rare\nP2,a\nP3,a\nP4,a\n")) == 4
     births = "n,b\n1,1\n2,2\n3+,4\n1,1\n"
     assert read(births, ordered={"n": ["1", "2", "3+"]})["n"].cat.codes.tolist() == [0, 1, 2, 0]
     assert read(births, categories="n")["n"].cat.categories.tolist() == ["1", "2", "3+"]
@@ -76,12 +79,44 @@ def test_marks_of_one_column_leave_the_others_alone(read):
         "In 'smoker', 9",
         "In 'age', -99",
     ]
+    assert "-99 looks like a code" in read("smoker\n" + "no\nyes\n-99\n" * 2).attrs["notes"][0]
     frame = read(content, missing={"smoker": 9, None: [-99]})
     np.testing.assert_equal(frame.to_numpy().T, [[0, np.nan, 1, np.nan], [9, np.nan, 12, 10]])
     with pytest.raises(jm.InputError, match="Did you mean 'smoker'"):
         read(content, missing={"smoke": 9})
     with pytest.raises(jm.InputError, match="must be a dict"):
         read(content, ordered=["smoker"])
+
+
+def test_the_quick_reader_agrees_with_the_general_one():
+    rng, quick = np.random.default_rng(0), 0
+    cells = [
+        "a",
+        "1",
+        "",
+        " ",
+        " b",
+        '"c"',
+        '"d,e"',
+        '"f""g"',
+        '""',
+        "年",
+        "h",
+        "i",
+        "j",
+        ' "k"',
+        '"l\nm"',
+        "n,",
+        "o\n",
+    ]
+    for _ in range(300):
+        content = "x,y\n" + "\n".join(",".join(row) for row in rng.choice(cells, (3, 2))) + rng.choice(["", "\n\n"])
+        layout = delimited._layout(content, ",", 0)
+        if (found := delimited._regular_rows(content, layout)) is not None:
+            expected = delimited._any_rows(content, layout)
+            assert found.map(str.strip).T.to_dict("list") == expected.map(str.strip).T.to_dict("list")
+            quick += 1
+    assert 20 < quick < 280
 
 
 def test_numbers_survive_a_round_trip(read):
@@ -110,6 +145,11 @@ def test_numbers_survive_a_round_trip(read):
         ("a,b\n" + "".join(f"1,{i}.5 mm\n" for i in range(12)), "'0.5 mm'"),
         ("a,b\nx,1\ny,2\nTotal,3\nSource: survey,\n", "Line 4 looks like"),
         ("Penguins, Palmer\nx,y\n1,2\n3,4\n", "skip=1"),
+        ("Trial A,Site 3,Export\nid,sex,arm\nP1,f,a\nP2,m,a\nP3,f,b\n", "Line 2 .* looks like the header.*skip=1"),
+        ("Answers\nsmokes\nyes\nno\nyes\nno\n", "looks like the header"),
+        ("a,b\n1,2\n\n3,n.d.\n4,5\n", "line 4 has 'n.d.'"),
+        ('a,b\n"x\ny",2\nz,n.d.\nw,5\n', "line 4 has 'n.d.'"),
+        ('a,b\n1,"5" tall\n', "Cannot read"),
         ("a,,c\n1,2,3\n4,5,6\n", "no header"),
         ('a,b\n1,"2\n3,4\n', "Cannot read"),
         ("é,b\n1,2\n".encode("cp1252"), "encoding"),

@@ -1,4 +1,5 @@
 import datetime
+import shutil
 
 import numpy as np
 import openpyxl
@@ -16,7 +17,8 @@ WRITERS = {
     "sav": pyreadstat.write_sav,
     "dta": pyreadstat.write_dta,
     "xpt": pyreadstat.write_xport,
-    "sas7bdat": lambda _, path: path.write_bytes((DATA / "nhanes2.sas7bdat").read_bytes()),
+    "por": pyreadstat.write_por,
+    **dict.fromkeys(["sas7bdat", "xls", "ods"], lambda _, path: shutil.copy(DATA / f"nhanes2{path.suffix}", path)),
 }
 
 
@@ -25,8 +27,11 @@ def test_every_format_gives_the_csv_files_result(ending, tmp_path):
     path = tmp_path / f"table.{ending}"
     WRITERS[ending](pd.read_csv(DATA / "nhanes2.csv"), path)
     found, expected = (jm.read_table(file, missing=[187]) for file in (path, DATA / "nhanes2.csv"))
+    found = found.rename(columns=str.lower)  # SPSS's portable files hold names in capitals
     assert_frame_equal(found.convert_dtypes(), expected.convert_dtypes(), check_dtype=False)
-    assert found.attrs["notes"] == ["Column types. category: 'age'; number: 'bmi', 'chl'; binary: 'hyp'."]
+    assert [note.lower() for note in found.attrs["notes"]] == [
+        "column types. category: 'age'; number: 'bmi', 'chl'; binary: 'hyp'."
+    ]
     with pytest.raises(jm.InputError, match="'separator' do not apply"):
         jm.read_table(path, separator=";")
     path.write_text("a,b\n1,2\n")
