@@ -1,9 +1,16 @@
 """The package's error and warning, and the argument checks that raise the error."""
 
 import difflib
+import inspect
 import numbers
+import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
+
+import numpy as np
+
+PACKAGE = str(Path(__file__).parent)
 
 
 class InputError(ValueError):
@@ -12,6 +19,19 @@ class InputError(ValueError):
 
 class FitWarning(UserWarning):
     """A fit whose status is ``unreliable``, ``not_converged`` or ``not_identified``."""
+
+
+def warn(message: str) -> None:
+    """Issue a `FitWarning` at the user's own line."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FitWarning, stacklevel=level)
+
+
+def counted(count: Any, one: str, several: str | None = None) -> str:
+    """The count, and the words that agree with it. `several` is by default `one` with an s."""
+    return f"{count:,} {one if count == 1 else several or one + 's'}"
 
 
 def listing(names: Iterable[Any], most: int = 12) -> str:
@@ -32,8 +52,15 @@ def suggestion(value: Any, choices: Iterable[Any]) -> str:
 def check_choice(what: str, value: Any, choices: Iterable[Any]) -> None:
     """Refuse a value that is not one of `choices`."""
     choices = list(choices)
-    if not any(type(value == choice) is bool and value == choice for choice in choices):
+    if not any(isinstance(value == choice, bool | np.bool_) and value == choice for choice in choices):
         raise InputError(f"Unknown {what} {value!r}. {suggestion(value, choices)}")
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """Return `value` if it is true or false. Text such as "no" would otherwise count as true."""
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise InputError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
 
 
 def check_integer(name: str, value: Any, low: int, high: int) -> int:

@@ -66,7 +66,12 @@ def documents(
     forest = partial(fit_plots.forest, table=result.compare().tidy(), label="Effect and 95% interval", zero=True)
     figures = [
         partial(fit_plots.figure, f"Dropout, and means under {result._plan.assumption}", panels),
-        partial(fit_plots.figure, f"Effects at {visit} {result.visit}", [forest], max(3.0, 1 + 0.25 * len(effects))),
+        partial(
+            fit_plots.figure,
+            f"Effects at {trial.grid.named(result.visit)}",
+            [forest],
+            max(3.0, 1 + 0.25 * len(effects)),
+        ),
     ]
     if {trial.arm, visit} <= set(fit._hypotheses.values):
         reference = trial.arms.tolist()[trial.reference]
@@ -78,7 +83,7 @@ def documents(
     tables[f"Tipping boundary under {result._plan.assumption}"] = pd.concat(boundaries, names=["arm"])
     _, inference, analysis, facts = result._heading()
     heading = [f"Sensitivity analysis of {source}", f"MMRM: {fit.formula}"]
-    heading += [f"ANCOVA at {visit} {result.visit}: {analysis}", inference, facts]
+    heading += [f"ANCOVA at {trial.grid.named(result.visit)}: {analysis}", inference, facts]
     notes = [*_notes(fits, alpha), *fit.notes, *file_notes]
     known = {"status": result.compare().status, "visit": result.visit, "variance": result.variance}
     whole = Document(heading, tables, notes, known, [*figures, *(grid.plot for grid in grids)])

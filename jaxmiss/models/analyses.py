@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import FitWarning
+from jaxmiss.errors import FitWarning, warn
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models import congeniality
 from jaxmiss.models.congeniality import Scope
-from jaxmiss.models.fit import warn
 from jaxmiss.models.integrated import linear_form
 from jaxmiss.models.pool import pool_fits
 from jaxmiss.models.pooled import PooledFit

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxmiss.errors import InputError, check_between, check_integer
+from jaxmiss.errors import InputError, check_between, check_flag, check_integer
 from jaxmiss.kernels.em.censored import censored_em
 from jaxmiss.kernels.numerics.links import Link
 from jaxmiss.models.bootstrap import Resampler
@@ -77,7 +77,7 @@ def censored_exponential(
         *rows,
         start=None if start is None else check_between("start", start, 0, np.inf),
         max_iterations=check_integer("max_iterations", max_iterations, 1, MAX_ITERATIONS),
-        accelerate=bool(accelerate),
+        accelerate=check_flag("accelerate", accelerate),
     )
     em = jax.device_get(em)
     notes = [] if known.all() else [f"Dropped {(~known).sum()} of {len(frame)} rows that lack the time or the event."]

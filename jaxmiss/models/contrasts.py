@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_choice, listing
-from jaxmiss.models.fit import Fit, warn
+from jaxmiss.errors import InputError, check_choice, check_flag, listing, warn
+from jaxmiss.models.fit import Fit
 from jaxmiss.models.hypotheses import MAX_MEANS, WEIGHTINGS, Hypotheses
 from jaxmiss.models.hypothesis import TestResult, f_tail, holm
 from jaxmiss.report import fit_plots
@@ -62,7 +62,7 @@ class FormulaFit(Fit):
     def _joint(self, matrix: np.ndarray) -> tuple[float, float]:
         """The F statistic of such functions, which are independent, and its denominator's degrees of freedom."""
         estimate, cov, df = self._combine(matrix)
-        return wald(estimate, cov) / len(matrix), float(df)
+        return wald(estimate, cov) / len(matrix), float(np.min(df))
 
     def _contrasts(self, title: str, matrix: pd.DataFrame, notes: list[str], **fields: Any) -> Contrasts:
         weights = matrix.to_numpy()
@@ -151,12 +151,10 @@ class FormulaFit(Fit):
         labels, matrix = self._hypotheses.means([factor, *others], at, weights)
         levels = list(dict.fromkeys(labels[factor].tolist()))
         if reference is not None:
-            check_choice(
-                f"level of {factor}", reference.item() if isinstance(reference, np.generic) else reference, levels
-            )
+            check_choice(f"level of {factor}", reference, levels)
         base = 0 if reference is None else levels.index(reference)
         pairs = [(base, j) for j in range(len(levels)) if j != base]
-        pairs = list(itertools.combinations(range(len(levels)), 2)) if pairwise else pairs
+        pairs = list(itertools.combinations(range(len(levels)), 2)) if check_flag("pairwise", pairwise) else pairs
         if not 0 < len(pairs) * len(labels) // len(levels) <= MAX_MEANS:
             raise InputError(f"{factor!r} must have two levels or more, and make at most {MAX_MEANS:,} differences.")
         first, second = (

@@ -18,7 +18,7 @@ from jaxmiss.models import moments
 from jaxmiss.models.bootstrap import Resampler
 from jaxmiss.models.fit import status_label
 from jaxmiss.models.moments import MomentsFit, MomentTerms
-from jaxmiss.tables.frames import Columns, as_frame, numbers, pad_rows, select
+from jaxmiss.tables.frames import Columns, pad_rows
 
 KERNELS = {"listwise": deletion.listwise, "pairwise": deletion.pairwise}
 
@@ -74,13 +74,6 @@ def _fit(kernel: str, values: np.ndarray, names: list[Hashable]) -> tuple[Moment
     }
 
 
-def _encode(data: Any, columns: Columns) -> tuple[np.ndarray, list[Hashable]]:
-    frame = as_frame(data)
-    names = select(frame.columns, columns)
-    moments.check_width(len(names), moments.MAX_COLUMNS)
-    return numbers(frame, names), names
-
-
 def complete_rows(values: np.ndarray, names: list[Hashable]) -> int:
     """The number of rows without gaps, which must be at least two."""
     gaps = np.isnan(values)
@@ -95,7 +88,7 @@ def complete_rows(values: np.ndarray, names: list[Hashable]) -> int:
 
 def listwise(data: Any, columns: Columns = None) -> ListwiseFit:
     """Means and covariances of `columns` (default: all) from the rows without gaps. Unbiased under MCAR."""
-    values, names = _encode(data, columns)
+    _, names, values = moments.read(data, columns)
     count = complete_rows(values, names)
     notes = (f"Dropped {len(values) - count} of {len(values)} rows for their gaps.",) if count < len(values) else ()
     return ListwiseFit(
@@ -108,7 +101,7 @@ def pairwise(data: Any, columns: Columns = None) -> PairwiseFit:
 
     The matrices can be indefinite; the status is then ``"unreliable"``, and the notes give the eigenvalue.
     """
-    values, names = _encode(data, columns)
+    _, names, values = moments.read(data, columns)
     result, fields = _fit("pairwise", values, names)
     notes = []
     if result.status == Status.UNRELIABLE:

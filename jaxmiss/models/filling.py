@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, listing
+from jaxmiss.errors import InputError, listing, warn
 from jaxmiss.kernels.missing.ridge import Fitted
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models.fit import warn
 from jaxmiss.models.normal_model import NormalData, ridge_note
 from jaxmiss.tables import frames
 from jaxmiss.tables.frames import Columns, as_frame, kind, select

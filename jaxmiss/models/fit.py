@@ -1,32 +1,20 @@
 """The result that every model returns."""
 
-import inspect
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import FitWarning, InputError, check_between
+from jaxmiss.errors import InputError, check_between, counted, warn
 from jaxmiss.kernels.numerics.links import Link, interval
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.bootstrap import Resampler
 from jaxmiss.report import fit_plots, text
 
-PACKAGE = str(Path(__file__).parents[1])
 MAX_ITERATIONS = 1_000_000
-
-
-def warn(message: str) -> None:
-    """Issue a `FitWarning` at the user's own line."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, FitWarning, stacklevel=level)
 
 
 def status_label(code: Any, notes: list[str] | tuple[str, ...]) -> str:
@@ -225,4 +213,4 @@ def finite_trace(trace: np.ndarray) -> np.ndarray:
 
 
 def not_converged_note(max_iterations: int) -> str:
-    return f"EM had not converged after {max_iterations} steps. Raise max_iterations."
+    return f"EM had not converged after {counted(max_iterations, 'step')}. Raise max_iterations."

@@ -24,6 +24,12 @@ WEIGHTINGS = {
 }
 
 
+def categories(design: Design) -> list[str]:
+    """The covariates that a formula treats as categories."""
+    coded = [f.node for f in design.factors if f.levels is not None and f.node.kind not in COMPARISONS]
+    return list(dict.fromkeys(name for node in coded for name in node.columns))
+
+
 @dataclass(frozen=True, eq=False)
 class Hypotheses:
     """A bound formula with the rows it was fitted to.
@@ -145,8 +151,7 @@ class Hypotheses:
     @cached_property
     def factors(self) -> dict[str, np.ndarray]:
         """The values of each covariate that is used as a category, or is 0/1."""
-        coded = [f.node for f in self.design.factors if f.levels is not None and f.node.kind not in COMPARISONS]
-        names = {*self.levels, *(name for node in coded for name in node.columns)}
+        names = {*self.levels, *categories(self.design)}
         return {name: np.unique(v) for name, v in self.values.items() if name in names or np.isin(v, (0, 1)).all()}
 
     def code(self, name: str, level: Any) -> float:

@@ -12,7 +12,7 @@ from jaxmiss.models import moments
 from jaxmiss.models.fit import status_label
 from jaxmiss.models.hypothesis import TestResult
 from jaxmiss.models.normal_model import NormalData
-from jaxmiss.tables.frames import Columns, as_frame, numbers, select
+from jaxmiss.tables.frames import Columns
 
 MAX_ITERATIONS = 10_000
 
@@ -23,10 +23,8 @@ def little_test(data: Any, columns: Columns = None) -> TestResult:
     It compares each missingness pattern's means with the EM estimates. A small p-value speaks against MCAR. No
     test can tell MAR from MNAR.
     """
-    frame = as_frame(data)
-    names = select(frame.columns, columns)
-    moments.check_width(len(names), moments.MAX_COLUMNS)
-    prepared = NormalData.of(numbers(frame, names), names)
+    _, names, values = moments.read(data, columns)
+    prepared = NormalData.of(values, names)
     prepared.require_columns()
     em = prepared.fit(0.0, standard_errors=False, max_iterations=MAX_ITERATIONS)
     if singular := prepared.singular_note(em.unexplained):

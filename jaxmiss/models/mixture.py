@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from jaxmiss.errors import InputError, check_integer, check_seed
+from jaxmiss.errors import InputError, check_flag, check_integer, check_seed, counted
 from jaxmiss.kernels.em import mixture as kernel
 from jaxmiss.kernels.em.mixture import Components
 from jaxmiss.kernels.numerics.links import Link
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.bootstrap import Resampler
 from jaxmiss.models.fit import MAX_ITERATIONS, EMFit, finite_trace, not_converged_note, status_label
-from jaxmiss.models.moments import MomentTerms
+from jaxmiss.models.moments import MomentTerms, read
 from jaxmiss.models.normal_model import NormalData
 from jaxmiss.report import fit_plots
 from jaxmiss.tables.frames import Columns, as_frame, numbers, pad_rows, select
@@ -103,15 +103,14 @@ def mixture(
     EM runs from `starts` random starts at once. Those in which a component collapses onto a few rows are
     dropped, and the best of the others is returned, with standard errors from the observed information.
     """
-    frame = as_frame(data)
-    names = select(frame.columns, columns)
-    values, k, p = numbers(frame, names), check_integer("components", components, 1, 100), len(names)
+    frame, names, values = read(data, columns)
+    k, p = check_integer("components", components, 1, 100), len(names)
     prepared, size = NormalData.of(values, names), p * (p + 1) // 2
     if not prepared.fitted.all():
         raise InputError(" ".join(["Every column must vary; drop these with `columns`.", *prepared.notes]))
     n = int((~np.isnan(values)).any(1).sum())
     if n < k * (p + 1):
-        raise InputError(f"{k} components in {p} columns need at least {k * (p + 1)} rows, and there are {n}.")
+        raise InputError(f"With components={k} and {counted(p, 'column')}, it takes {k * (p + 1)} rows; there are {n}.")
     if k * (1 + p + size) > MAX_PARAMETERS or n * k * (p + len(prepared.incomplete) ** 2) > MAX_WORK_CELLS:
         raise InputError(
             f"The mixture is too large: the limits are {MAX_PARAMETERS:,} parameters, and {MAX_WORK_CELLS:,} for "
@@ -124,11 +123,11 @@ def mixture(
         prepared.incomplete,
         starts=check_integer("starts", starts, 1, 1000),
         max_iterations=check_integer("max_iterations", max_iterations, 1, MAX_ITERATIONS // 10),
-        standard_errors=bool(standard_errors),
+        standard_errors=check_flag("standard_errors", standard_errors),
     )
     em = jax.device_get(em)
     collapsed, reached = int(np.isnan(em.start_llf).sum()), int((em.start_llf > em.llf - 1e-3).sum())
-    notes = [f"Of {starts} starts, {reached} reached this maximum and {collapsed} collapsed."]
+    notes = [f"Of {counted(starts, 'start')}, {reached} reached this maximum and {collapsed} collapsed."]
     advice = {
         Status.UNRELIABLE: "A component holds so few rows that it may be spurious. Try fewer components.",
         Status.NOT_CONVERGED: not_converged_note(max_iterations),
@@ -140,7 +139,7 @@ def mixture(
     take = np.concatenate([np.r_[c, k + c * (p + size) + terms.positions()] for c in range(k)])
     weights, means, covs = map(np.asarray, em.components)
     return MixtureFit(
-        title=f"Mixture of {k} normal distributions by EM",
+        title=f"Mixture of {counted(k, 'normal distribution')} by EM",
         terms=tuple(term for c in range(1, k + 1) for term in [f"weight{c}", *terms.labels(str(c))]),
         status=status_label(em.status, notes),
         notes=tuple(notes),

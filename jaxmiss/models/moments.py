@@ -15,6 +15,7 @@ from jaxmiss.kernels.numerics import linalg
 from jaxmiss.kernels.numerics.links import Link
 from jaxmiss.models.fit import Fit
 from jaxmiss.report import fit_plots
+from jaxmiss.tables.frames import Columns, as_frame, numbers, select
 
 MAX_COLUMNS = 500
 MAX_COLUMNS_WITH_ERRORS = 100
@@ -23,6 +24,14 @@ MAX_COLUMNS_WITH_ERRORS = 100
 def check_width(p: int, limit: int, remedy: str = "Choose fewer with `columns`.") -> None:
     if p > limit:
         raise InputError(f"The model has {p} columns; the limit is {limit}. {remedy}")
+
+
+def read(data: Any, columns: Columns, limit: int = MAX_COLUMNS) -> tuple[pd.DataFrame, list[Hashable], np.ndarray]:
+    """The frame, the names of its `columns`, and their values (n, p)."""
+    frame = as_frame(data)
+    names = select(frame.columns, columns)
+    check_width(len(names), limit)
+    return frame, names, numbers(frame, names, ", or leave it out with `columns`")
 
 
 def pack(mean: Array, cov: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from jaxmiss.errors import InputError, check_between, check_integer, listing
+from jaxmiss.errors import InputError, check_between, check_flag, check_integer, counted, listing
 from jaxmiss.kernels.em.normal import NormalEM, Ridge, normal_em, thin_columns
 from jaxmiss.kernels.missing.impute import regression_impute
 from jaxmiss.kernels.numerics.status import Status
@@ -25,9 +25,16 @@ from jaxmiss.tables.frames import Columns, as_frame, numbers, pad_rows, select
 class NormalFit(EMFit, MomentsFit):
     """The maximum likelihood `mean` and `cov` (with divisor n)."""
 
-    def predict(self, data: Any) -> pd.DataFrame:
-        """The model's columns of `data`, each gap replaced by its expectation given the rest of its row."""
-        frame, mean, cov = as_frame(data), self.mean.to_numpy(), self.cov.to_numpy()
+    _values: np.ndarray
+    _index: pd.Index
+
+    def predict(self, data: Any = None) -> pd.DataFrame:
+        """The model's columns, each gap replaced by its expectation given the rest of its row.
+
+        By default the rows are those given to the fit.
+        """
+        frame = pd.DataFrame(self._values, self._index, list(self.columns)) if data is None else as_frame(data)
+        mean, cov = self.mean.to_numpy(), self.cov.to_numpy()
         if np.isnan(cov).any():
             raise InputError("Part of the covariance is not identified, so gaps cannot be predicted. See the notes.")
         values = numbers(frame, select(frame.columns, self.columns))
@@ -92,20 +99,19 @@ def normal(
     step moves no parameter by more than `tolerance` standard deviations. `start` is a (mean, covariance) pair,
     and ``accelerate=False`` takes the textbook's steps.
     """
-    frame = as_frame(data)
-    names = select(frame.columns, columns)
-    moments.check_width(len(names), moments.MAX_COLUMNS)
+    frame, names, values = moments.read(data, columns)
+    standard_errors, accelerate = check_flag("standard_errors", standard_errors), check_flag("accelerate", accelerate)
     if standard_errors:
         remedy = "Choose fewer with `columns`, or pass standard_errors=False."
         moments.check_width(len(names), moments.MAX_COLUMNS_WITH_ERRORS, remedy)
-    prepared = NormalData.of(numbers(frame, names), names)
+    prepared = NormalData.of(values, names)
     prepared.require_columns()
     options = {
         "tolerance": check_between("tolerance", tolerance, 0, 1),
         "max_iterations": check_integer("max_iterations", max_iterations, 1, MAX_ITERATIONS),
         "start": None if start is None else _check_start(start, prepared.fitted),
-        "accelerate": bool(accelerate),
-        "standard_errors": bool(standard_errors),
+        "accelerate": accelerate,
+        "standard_errors": standard_errors,
         "empty_rows": 0 if accelerate else int(np.isnan(prepared.x[: prepared.n]).all(1).sum()),
     }
     em, ridge = prepared.fit(0.0, **options), 0.0
@@ -124,10 +130,8 @@ def normal(
         notes.append(f"{listing(thin)} have so few values that the intervals are too narrow. Use jm.multiple_impute.")
     if not prepared.fitted.all():
         status = max(status, Status.BOUNDARY if (prepared.counts > 1).all() else Status.NOT_IDENTIFIED)
-    if em.nobs < prepared.n:
-        notes.append(
-            f"{prepared.n - int(em.nobs)} of {prepared.n} rows have no observed value, and do not affect the estimates."
-        )
+    if empty := prepared.n - int(em.nobs):
+        notes.append(f"{counted(empty, 'row')} of {prepared.n:,} without any value did not affect the estimates.")
     labelled = _label(prepared, em, names)
     take = MomentTerms.of(names).positions(prepared.fitted)
     return NormalFit(
@@ -141,5 +145,7 @@ def normal(
         _resampler=Resampler(
             _refit, prepared.x, (prepared.incomplete, prepared.ridge(ridge)), prepared.n, take, labelled["_estimates"]
         ),
+        _values=prepared.x[: prepared.n] if prepared.fitted.all() else values,
+        _index=frame.index,
         **labelled,
     )

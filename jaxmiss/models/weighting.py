@@ -19,7 +19,7 @@ from jaxmiss.models.deletion import complete_rows
 from jaxmiss.models.fit import status_label
 from jaxmiss.models.moments import MomentsFit, MomentTerms
 from jaxmiss.tables import frames
-from jaxmiss.tables.frames import Columns, as_frame, kind, numbers, pad_rows, select
+from jaxmiss.tables.frames import Columns, as_frame, kind, pad_rows, select
 
 MAX_INFLUENCE_CELLS = 400_000_000
 
@@ -70,6 +70,21 @@ def _class_codes(frame: pd.DataFrame, names: list[Hashable], complete: np.ndarra
     return codes
 
 
+def _design(frame: pd.DataFrame, real: np.ndarray, predictors: Columns) -> tuple[list[Hashable], np.ndarray]:
+    """The logistic model's predictors, and their columns, with zeros outside the `real` rows."""
+    known = frame.loc[real]
+    if predictors is None:
+        predictors = [name for name in known if known[name].notna().all() and kind(known[name]) != "other"]
+        if not predictors:
+            raise InputError("Weights need a complete column to depend on, and every column has gaps. Use jm.normal.")
+    names = select(frame.columns, predictors)
+    _require_complete(known, names)
+    encoded = frames.predictors(known, names, moments.MAX_COLUMNS)[0]
+    design = np.zeros((len(frame), encoded.shape[1]))
+    design[real] = encoded
+    return names, design
+
+
 def ipw(data: Any, columns: Columns = None, *, predictors: Columns = None, classes: Columns = None) -> WeightedFit:
     """Means and covariances of `columns` (default: the numeric ones) from the complete rows, reweighted.
 
@@ -81,41 +96,21 @@ def ipw(data: Any, columns: Columns = None, *, predictors: Columns = None, class
         raise InputError("Give predictors or classes, not both.")
     frame = as_frame(data)
     numeric = [name for name in frame if kind(frame[name]) == "number"] if columns is None else []
-    names = select(frame.columns, numeric or columns)
-    moments.check_width(len(names), moments.MAX_COLUMNS_WITH_ERRORS)
+    _, names, values = moments.read(frame, numeric or columns, moments.MAX_COLUMNS_WITH_ERRORS)
     if len(frame) * len(names) * (len(names) + 3) // 2 > MAX_INFLUENCE_CELLS:
         raise InputError(f"Rows times parameters exceed the limit of {MAX_INFLUENCE_CELLS:,}. Choose fewer `columns`.")
-    values = numbers(frame, names)
     count, x = complete_rows(values, names), pad_rows(values)
     # A row with nothing in it is not a unit that the weights could stand in for.
     real = frame.notna().any(axis=1).to_numpy()
-    known = frame.loc[real]
-    rows: tuple[np.ndarray, ...]
-    if classes is not None:
-        basis, codes = select(frame.columns, classes), np.full(len(frame), -1)
-        codes[real] = _class_codes(known, basis, ~np.isnan(values[real]).any(1))
-        weigh, rows, source = (
-            _Weigh(frames.bucket(int(codes.max()) + 1)),
-            (x, pad_rows(codes, -1)),
-            "classes of",
-        )
+    if classes is None:
+        basis, design = _design(frame, real, predictors)
+        weigh, source = _Weigh(None), "a logistic model on"
+        rows: tuple[np.ndarray, ...] = x, pad_rows(design, 0), pad_rows(real, False)
     else:
-        if predictors is None:
-            predictors = [name for name in known if known[name].notna().all() and kind(known[name]) != "other"]
-            if not predictors:
-                raise InputError(
-                    "Weights need a complete column to depend on, and every column has gaps. Use jm.normal."
-                )
-        basis = select(frame.columns, predictors)
-        _require_complete(known, basis)
-        encoded = frames.predictors(known, basis, moments.MAX_COLUMNS)[0]
-        design = np.zeros((len(frame), encoded.shape[1]))
-        design[real] = encoded
-        weigh, rows, source = (
-            _Weigh(None),
-            (x, pad_rows(design, 0), pad_rows(real, False)),
-            "a logistic model on",
-        )
+        basis, codes = select(frame.columns, classes), np.full(len(frame), -1)
+        codes[real] = _class_codes(frame.loc[real], basis, ~np.isnan(values[real]).any(1))
+        weigh, source = _Weigh(frames.bucket(int(codes.max()) + 1)), "classes of"
+        rows = x, pad_rows(codes, -1)
     result = jax.device_get(weigh.fit(rows))
     notes = [f"{count} complete rows stand for {real.sum()}, with weights from {source} {listing(basis)}."]
     advice = {

@@ -36,6 +36,8 @@ def as_frame(data: Any) -> pd.DataFrame:
         wrapped = narwhals.from_native(data, eager_only=True, allow_series=True, pass_through=True)
         if wrapped is data:
             hint = " Read a file with jm.read_table." if isinstance(data, str) or hasattr(data, "stem") else ""
+            if isinstance(data, str) and "~" in data[1:]:
+                hint = " A model that takes a formula takes it first, and then the table."
             raise InputError(f"Expected a pandas, Polars or Arrow table, not {type(data).__name__}.{hint}")
         return as_frame(wrapped.to_pandas())
     if not frame.columns.is_unique:
@@ -43,6 +45,12 @@ def as_frame(data: Any) -> pd.DataFrame:
     if 0 in frame.shape:
         raise InputError(f"The table is empty: it has {frame.shape[0]} rows and {frame.shape[1]} columns.")
     return frame
+
+
+def with_text_names(data: Any) -> pd.DataFrame:
+    """`as_frame`, with the columns named as a formula names them."""
+    frame = as_frame(data)
+    return frame if frame.columns.inferred_type == "string" else as_frame(frame.rename(columns=str))
 
 
 def select(available: Iterable[Hashable], columns: Columns, what: str = "column") -> list[Hashable]:
@@ -90,7 +98,7 @@ def kind(column: pd.Series) -> Kind:
     return "other"
 
 
-def numbers(frame: pd.DataFrame, names: list[Hashable]) -> np.ndarray:
+def numbers(frame: pd.DataFrame, names: list[Hashable], remedy: str = "") -> np.ndarray:
     """The columns `names` as float64 (n, p), with NaN in the gaps. Booleans count as 0 and 1."""
     if len(frame) * len(names) > MAX_CELLS:
         raise InputError(f"The table has {len(frame) * len(names):,} cells; the limit is {MAX_CELLS:,}.")
@@ -104,7 +112,7 @@ def numbers(frame: pd.DataFrame, names: list[Hashable]) -> np.ndarray:
         else:
             raise InputError(
                 f"Column {name!r} is not numeric (it holds {column.dropna().iloc[:1].tolist()[0]!r}). "
-                "Convert it to numbers, or leave it out with `columns`."
+                f"Convert it to numbers{remedy}."
             )
         size = max(np.fmax.reduce(row), -np.fmin.reduce(row))
         if np.isinf(size):
@@ -151,3 +159,9 @@ def pad_rows(values: np.ndarray, fill: Any = np.nan) -> np.ndarray:
     padded[: len(values)] = values
     padded[len(values) :] = fill
     return padded
+
+
+def repeat_last(values: np.ndarray) -> np.ndarray:
+    """`values` extended to `bucket` rows along their last axis by copies of the last, which suits any formula."""
+    n = values.shape[-1]
+    return values.take(np.arange(bucket(n)), -1, mode="clip")

@@ -299,6 +299,7 @@ def test_simulation_the_bootstrap_and_overdispersion():
     ("formula", "options", "message"),
     [
         (SEIZURES, {}, "more than two values"),
+        ("y/base ~ trt + (1 | subject)", {}, r"cbind\(y, base - y\).*offset\(log\(base"),
         (SEIZURES, {"family": "poison"}, "Did you mean 'poisson'"),
         (SEIZURES, {"family": "poisson", "link": "logit"}, "link of the poisson family"),
         (SEIZURES, {"family": "poisson", "penalty": np.ones(2)}, "penalty must be"),

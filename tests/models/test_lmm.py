@@ -93,7 +93,7 @@ def test_visits_are_ordered_and_lags_count_declared_levels(data):
 def test_dropped_rows_few_groups_and_aliases_are_noted(data):
     data.loc[data["y"].dropna().index[:3], "x"] = np.nan
     plain = jm.lmm(SLOPES, data)
-    assert "Dropped 3 rows with a response that lack: x in 3." in plain.notes
+    assert "Dropped 3 rows with a response, for gaps: x in 3." in plain.notes
     assert plain.predict().isna().sum() == 3
     fit = jm.lmm("y ~ t*season + x + zero + one + copy + (t | id)", data.assign(zero=0, one=1, copy=2 * data["x"]))
     assert "'zero', 'one', 'copy'" in fit.notes[-1]

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, listing
+from jaxmiss.errors import InputError, counted, listing
 from jaxmiss.kernels.bayes import problem
 from jaxmiss.models.bayes.places import Space, Time
 from jaxmiss.models.regression.encoding import Encoding
+from jaxmiss.models.regression.estimation import informative, too_few_rows
 from jaxmiss.models.regression.response import encode_response
 from jaxmiss.tables import frames
-from jaxmiss.tables.formula.design import COMPARISONS
 from jaxmiss.tables.formula.grouped import GroupedFormula, Grouping, Offset, RandomTerm, bind_random, parents
-from jaxmiss.tables.formula.model_frame import Binder, Coder, Formula, independent, independent_of_constant
+from jaxmiss.tables.formula.model_frame import Binder, Formula, independent, independent_of_constant
 
 LARGEST_RESPONSE = 1e105
 REPEATS = 5  # of a value within groups, without an exception, that show a covariate to belong to the groups
@@ -95,14 +95,12 @@ class Encoded:
         self.terms = tuple(column.name for column in self.fixed.columns)
         self.keep = self._estimable(model.prior)
 
-        self._coder = Coder(rows, formula.covariates)
-        self._binder = Binder(self._coder, self._coder(rows, formula.covariates), rows.dtypes)
-        self.factors = self._factors(bind_random(formula, rows, self._binder))
-        self._offset, self._state = Offset(formula, self._binder), tuple(self._binder.state)
+        binder = Binder.of(rows, formula.covariates)
+        self._coder, self.factors = binder.coder, self._factors(bind_random(formula, rows, binder))
+        self._offset, self._state = Offset(formula, binder), tuple(binder.state)
         columns = self.fixed.read(rows)
         matrix = self.fixed.matrix(columns, self.n)
         self.offset, slopes = self.other_columns(rows, matrix)
-        del self._binder
         self.y = y - self.offset
         if np.nanmin(self.y) == np.nanmax(self.y):
             raise InputError(f"The response {formula.fixed.response_text!r} has only one value in the rows used.")
@@ -113,11 +111,13 @@ class Encoded:
             if independent(np.vstack([matrix[self.keep], np.ones(self.n)]))[-1]:
                 raise InputError("A level starts from the intercept, so the formula needs one. Remove the '0 +'.")
             self.places.append(Time(rows, time))
+        # Padding that repeats a row keeps every group inside its parent.
+        groups = ((factor.grouping.codes, z) for factor, z in zip(self.factors, slopes, strict=True))
         self.data = problem.Data(
             frames.pad_rows(self.y),
-            _pad(matrix),
+            frames.repeat_last(matrix),
             self.keep,
-            tuple(problem.Groups(_pad(f.grouping.codes), _pad(z)) for f, z in zip(self.factors, slopes, strict=True)),
+            tuple(problem.Groups(*map(frames.repeat_last, own)) for own in groups),
             tuple(place.padded() for place in self.places),
         )
         self.model = replace(
@@ -128,14 +128,18 @@ class Encoded:
         )
         self.shared = [name for name in self.fixed.incomplete if name in shared]
         if self.fixed.incomplete:
-            covariates = self.fixed.data(columns, y)
-            self.data = self.data._replace(covariates=covariates, state=self.fixed.state)
-            linear = self.fixed.is_linear_in_gaps(covariates)
-            self.model = replace(self.model, covariates=self.fixed.model(True, False), linear_in_gaps=linear)
-            self.notes += self.fixed.scale_notes()
+            self._model_gaps(self.fixed.data(columns, y), owner)
+
+    def _model_gaps(self, covariates: Any, owner: str | None) -> None:
+        """Add the incomplete covariates' model. Those `shared` are drawn once for each group of `owner`."""
+        fixed = self.fixed
+        self.data = self.data._replace(covariates=covariates, state=fixed.state)
+        linear = fixed.is_linear_in_gaps(covariates)
+        self.model = replace(self.model, covariates=fixed.model(True, False), linear_in_gaps=linear)
+        self.notes += fixed.scale_notes()
         if self.shared:
-            kinds = [name for name, _ in self.fixed.rebuild.continuous], self.fixed.rebuild.categorical
-            places = (tuple(j for j, name in enumerate(names) if name in shared) for names in kinds)
+            kinds = [name for name, _ in fixed.rebuild.continuous], fixed.rebuild.categorical
+            places = (tuple(j for j, name in enumerate(names) if name in self.shared) for names in kinds)
             which = [factor.grouping.name for factor in self.factors].index(str(owner))
             self.model = replace(self.model, shared=problem.Shared(which, *places))
             self.notes.append(f"Drew {listing(self.shared)} once for each group of {owner}.")
@@ -158,12 +162,10 @@ class Encoded:
             self.notes.append(f"Dropped {(scored & ~placed).sum()} of {len(frame)} rows for their gaps in {names}.")
             if not (scored & placed).any():
                 raise InputError(f"No row has both the response and {names}.")
+        if absent := (~scored).sum():
+            self.notes.append(f"The response is integrated out in the {counted(absent, 'row')} without one.")
         seen = frame[formula.fixed.covariates].notna().to_numpy()
-        complete = seen[scored & placed].all(0)
-        helps = ~scored & placed & seen[:, complete].all(1) & seen[:, ~complete].any(1)
-        if not scored.all():
-            self.notes.append(f"{(~scored).sum()} of {len(frame)} rows lack the response, which is integrated out.")
-        return placed & scored | helps
+        return placed & (scored | informative(seen, scored & placed))
 
     def _estimable(self, prior: str) -> np.ndarray:
         """With more columns than rows a proper prior still separates them, so only constant ones are left out."""
@@ -173,7 +175,7 @@ class Encoded:
             return fixed.keep
         if prior == "flat" or self.scored < 3:
             raise InputError(
-                f"{self.scored} rows with a response are too few for {k} coefficients. "
+                f"{too_few_rows(self.scored, k)} "
                 "From 3 rows on, prior='horseshoe' or 'normal' can have more coefficients than rows."
             )
         if self.frame.loc[self.used, fixed.covariates].isna().any(axis=None):
@@ -209,12 +211,6 @@ class Encoded:
                 aliased = listing(np.array(factor.names, object)[~distinct])
                 raise InputError(f"The random effects {aliased} of {name!r} are aliased with its others. Remove them.")
 
-    @property
-    def categorical(self) -> list[str]:
-        """The covariates that the formula treats as categories."""
-        nodes = [f.node for f in self.fixed.design.factors if f.levels is not None and f.node.kind not in COMPARISONS]
-        return list(dict.fromkeys(name for node in nodes for name in node.columns))
-
     def sources(self, factor: Factor) -> tuple[int, ...]:
         """For each effect that involves an incomplete covariate, its column of the model matrix; otherwise -1."""
         incomplete = set(self.fixed.incomplete)
@@ -246,9 +242,3 @@ class Encoded:
                 sources = np.array(self.sources(factor))
                 slopes.append(np.where(sources[:, None] >= 0, matrix[sources], z))
             return self._offset(columns, self._state) + np.zeros(n), slopes
-
-
-def _pad(values: np.ndarray) -> Any:
-    """Padding along the last axis that repeats a row, and so keeps every group inside its parent."""
-    n = values.shape[-1]
-    return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, frames.bucket(n) - n)], "edge")

@@ -23,8 +23,9 @@ from jaxmiss.models.bayes.places import Time
 from jaxmiss.models.bayes.result import BayesFit, ModeFit
 from jaxmiss.models.bootstrap import Resampler
 from jaxmiss.models.fit import status_label
+from jaxmiss.models.hypotheses import categories
 from jaxmiss.tables.formula.grouped import grouped_formula
-from jaxmiss.tables.frames import Columns, as_frame, select
+from jaxmiss.tables.frames import Columns, as_frame, select, with_text_names
 
 HEAVY_TAIL = 2.0  # a posterior standard deviation over what a normal with the same 95% interval would have
 SURE = 0.9  # an outlier probability
@@ -119,7 +120,7 @@ def _category_advice(encoded: Encoded, chance: np.ndarray) -> list[str]:
     sure, split = _outlying_rows(encoded, chance), []
     if not sure.any():
         return []
-    rows, categorical = encoded.frame.loc[encoded.used].reset_index(drop=True), encoded.categorical
+    rows, categorical = encoded.frame.loc[encoded.used].reset_index(drop=True), categories(encoded.fixed.design)
     for name in encoded.fixed.needed:
         if name in categorical or rows[name].nunique() == 2:
             shares = sure.groupby(rows[name], observed=True, sort=False).mean()
@@ -263,10 +264,8 @@ def bayes(
     )
     if spatial is None and correlation != "gaussian":
         raise InputError("correlation belongs to a spatial effect. Name its coordinates in spatial=.")
-    if not isinstance(formula, str):
-        raise InputError(f"The formula comes first, as text such as 'y ~ x + z', not {type(formula).__name__}.")
     given = as_frame(data)
-    frame = as_frame(given.rename(columns=str))
+    frame = with_text_names(given)
     coordinates = [] if spatial is None else [str(name) for name in select(given.columns, spatial, "spatial column")]
     times = [] if time is None else [str(name) for name in select(given.columns, [time], "time column")]
     try:  # a dot leaves out the places and times, unless the formula names them

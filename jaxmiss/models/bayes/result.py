@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,9 @@ from jaxmiss.models.bayes.encoding import Encoded
 from jaxmiss.models.bayes.places import Space, Time
 from jaxmiss.models.bayes.posterior import Mixing, Run
 from jaxmiss.models.contrasts import FormulaFit
-from jaxmiss.models.hypotheses import Hypotheses
+from jaxmiss.models.hypotheses import Hypotheses, categories
 from jaxmiss.report import bayes_plots, fit_plots
-from jaxmiss.tables.frames import Columns, as_frame, kind, select
+from jaxmiss.tables.frames import Columns, kind, select, with_text_names
 
 INTERVALS = {"non_outlying": "non-outlying row", "mixture": "any row", "mean": "mean"}
 
@@ -41,11 +41,7 @@ class RobustFit(FormulaFit):
     @property
     def _hypotheses(self) -> Hypotheses:
         encoded, fixed = self._encoded, self._encoded.fixed
-        columns = fixed.read(encoded.frame.loc[encoded.used])
-        values = {name: np.where(np.isnan(v), fixed.typical[name], v) for name, v in columns.items()}
-        return Hypotheses(
-            fixed.design, fixed.state[0], fixed.columns, encoded.keep, values, fixed.coder.levels, encoded.n
-        )
+        return replace(fixed.hypotheses(fixed.read(encoded.frame.loc[encoded.used]), encoded.n), keep=encoded.keep)
 
     def _per_row(self, values: np.ndarray, name: str) -> pd.Series:
         encoded, whole = self._encoded, np.full(len(self._encoded.frame), np.nan)
@@ -69,7 +65,7 @@ class RobustFit(FormulaFit):
     def _rows(self, data: Any, width: int, predict: Callable[[pd.DataFrame], Any]) -> tuple[np.ndarray, pd.Index]:
         """`predict` on `data`, or on those of the fit's own rows that allow it."""
         encoded = self._encoded
-        frame = encoded.frame if data is None else as_frame(data).rename(columns=str)
+        frame = encoded.frame if data is None else with_text_names(data)
         needed = [*encoded.formula.covariates, *(name for place in encoded.places for name in place.names)]
         select(frame.columns, list(dict.fromkeys(needed)) or None)
         possible, values = prediction.predictable(encoded, frame), np.full((width, len(frame)), np.nan)
@@ -83,7 +79,7 @@ class RobustFit(FormulaFit):
             return predict(frame), frame.index
         values[:, encoded.used] = predict(frame.loc[encoded.used])
         rest = possible & ~encoded.used
-        for name in encoded.categorical:  # rows without a response may hold levels that the fit never saw
+        for name in categories(encoded.fixed.design):  # rows without a response may hold levels that the fit never saw
             rest &= (frame[name].isin(frame.loc[encoded.used, name]) | frame[name].isna()).to_numpy()
         if rest.any():
             with suppress(InputError):  # or values outside a term's domain

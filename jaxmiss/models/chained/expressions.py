@@ -16,15 +16,10 @@ from jaxmiss.models.regression.scales import Scale, choose_scale
 from jaxmiss.tables import frames
 from jaxmiss.tables.formula.design import Design, evaluate
 from jaxmiss.tables.formula.expressions import Node, compile_factor
-from jaxmiss.tables.formula.model_frame import Binder, Coder, Formula, bind, independent
+from jaxmiss.tables.formula.model_frame import Binder, Formula, bind, independent
 from jaxmiss.tables.formula.syntax import MAX_LENGTH, Factor
 
 AGREEMENT = 0.05  # the median relative difference allowed between a derived column and its expression
-
-
-def _binder(frame: pd.DataFrame, names: list[str]) -> Binder:
-    coder = Coder(frame, names)
-    return Binder(coder, coder(frame, names), frame.dtypes)
 
 
 class Computed:
@@ -35,7 +30,7 @@ class Computed:
             raise InputError(f"{what} must be an expression such as 'weight / height**2', not {str(text)[:100]!r}.")
         frame = frame.rename(columns=str)
         node = compile_factor(Factor(text.strip(), False), list(frame.columns))
-        binder = _binder(frame, node.columns)
+        binder = Binder.of(frame, node.columns)
         self.text, self.sources, self.node = text, node.columns, binder.bind(node, text, outermost=False)
         binder.observed(self.node, text)
         self._coder, self.state = binder.coder, tuple(binder.state)
@@ -138,7 +133,7 @@ class Analysis:
                 f"The analysis's response {formula.response_text!r} must be a column, or its log or square root. "
                 "Store it as a column of its own."
             )
-        binder = _binder(frame, self.covariates)
+        binder = Binder.of(frame, self.covariates)
         self._design, _ = bind(formula, binder)
         self.state = tuple(binder.state)
         # Terms are aliased if they are so with observed values at random in the gaps.

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_between, listing
+from jaxmiss.errors import InputError, check_between, counted, listing, warn
 from jaxmiss.kernels.missing.chained.plan import CATEGORICAL
 from jaxmiss.models.chained import variables
 from jaxmiss.models.chained.clusters import Clusters
 from jaxmiss.models.chained.expressions import Analysis, Computed, with_derived
 from jaxmiss.models.chained.variables import DEFAULTS, Variable
-from jaxmiss.models.fit import warn
 from jaxmiss.tables import frames
 from jaxmiss.tables.column_types import ColumnType, column_type
 from jaxmiss.tables.frames import LARGEST, Columns, select
@@ -95,7 +94,9 @@ class Imputer:
                 raise InputError(f"Derived column {name!r} needs {listing(early)}, which must be derived before it.")
             sources[name] = set(direct).union(*(sources.get(source, ()) for source in direct))
             if name in given and (kept := (given[name].notna() & self.frame[direct].isna().any(axis=1)).sum()):
-                self.notes.append(f"In {kept} rows {name!r} is observed and a source is not, so the two can disagree.")
+                self.notes.append(
+                    f"In {counted(kept, 'row')} {name!r} is observed and a source is not, so the two can disagree."
+                )
         return sources
 
     def _delta(self, name: Hashable, value: Any) -> float | Computed:
@@ -188,9 +189,7 @@ class Imputer:
             if not inside.any():
                 raise InputError(f"No observed value of {name!r} lies within its bounds, {low:g} to {high:g}.")
             if not inside.all():
-                self.notes.append(
-                    f"{(~inside).sum()} observed values of {name!r} lie outside its bounds, and were kept."
-                )
+                self.notes.append(f"Kept {counted((~inside).sum(), 'observed value')} of {name!r} outside its bounds.")
         if name in self.delta:
             if variable.compatible or variable.scale.kind != "plain":
                 raise InputError(

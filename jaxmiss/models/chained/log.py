@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, listing
+from jaxmiss.errors import InputError, counted, listing
 from jaxmiss.kernels.missing.chained.plan import CATEGORICAL
 from jaxmiss.kernels.missing.chained.view import Event
 from jaxmiss.kernels.numerics.status import Status
@@ -101,9 +101,8 @@ def judge(problem: Problem, chains: Chains, events: pd.DataFrame) -> tuple[Statu
         notes.append(f"Never observed together, so their imputed relation is arbitrary: {listing(apart)}.")
     if moving := problem.names(drifting(chains.trace) & problem.wanted):
         status = max(status, Status.NOT_CONVERGED)
-        notes.append(
-            f"After {chains.trace.shape[1]} sweeps the values of {listing(moving)} still drift. Raise `iterations`."
-        )
+        sweeps = counted(chains.trace.shape[1], "sweep")
+        notes.append(f"After {sweeps} the values of {listing(moving)} still drift. Raise `iterations`.")
     elif slow := problem.names((rhat(chains.trace) > SLOW_ABOVE).any(0) & problem.wanted):
         notes.append(
             f"The chains of {listing(slow)} show no drift, but move slowly (R-hat above {SLOW_ABOVE}). Check that "

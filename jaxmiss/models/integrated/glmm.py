@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_between, check_choice, check_integer, listing
+from jaxmiss.errors import InputError, check_choice, check_integer, counted, listing, warn
 from jaxmiss.kernels.integrated.families import FAMILIES
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models.fit import MAX_ITERATIONS, warn
+from jaxmiss.models.fit import MAX_ITERATIONS
 from jaxmiss.models.hypothesis import TestResult
 from jaxmiss.models.integrated import prediction, simulation
 from jaxmiss.models.integrated.generalised import Generalised
 from jaxmiss.models.integrated.problem import Estimate
 from jaxmiss.models.integrated.response import read_response
 from jaxmiss.models.integrated.result import IntegratedMixedFit, labelled, method_name
-from jaxmiss.models.mixed.dataset import Dataset, with_text_names
+from jaxmiss.models.mixed.dataset import Dataset
+from jaxmiss.models.penalty import check_penalty, penalty_note
+from jaxmiss.tables.frames import with_text_names
 
 SMALL_GROUPS = 20  # binary rows per group, below which Laplace's approximation is noticeably biased
 WIDE_OFFSET = 30  # a range on the link's scale that no exposure's log has
@@ -109,7 +111,7 @@ def _diagnose(problem: Generalised, estimate: Estimate, max_iterations: int) -> 
         return fit.status, [
             f"The data cannot fix every parameter: the likelihood is flat, or rises without end.{simpler}"
         ]
-    return fit.status, [f"No maximum was found in {fit.evaluations} steps.{simpler}"]
+    return fit.status, [f"No maximum was found in {counted(fit.evaluations, 'step')}.{simpler}"]
 
 
 def separating(problem: Generalised) -> list[str]:
@@ -164,11 +166,7 @@ def glmm(
     link = next(iter(FAMILIES[family])) if link is None else link
     check_choice(f"link of the {family} family", link, FAMILIES[family])
     check_integer("max_iterations", max_iterations, 1, MAX_ITERATIONS)
-    penalty = (
-        float(penalty)
-        if np.ndim(penalty) == 0 and penalty in (True, False)
-        else check_between("penalty", penalty, 0, 1e6)
-    )
+    penalty = check_penalty(penalty)
     frame = with_text_names(data)
     response = read_response(formula, frame, family == "binomial", trials, weights, event)
     if repeated := response.formula.repeated:
@@ -179,8 +177,7 @@ def glmm(
     (status, advice), notes = _diagnose(problem, estimate, max_iterations), problem.notes
     if response.event not in (None, 1):
         notes.append(f"A success is {response.event!r}.")
-    if penalty:
-        notes.append(f"Penalised: each standardised slope has a normal prior with variance {1 / penalty:g}.")
+    notes += penalty_note(penalty)
     inner = problem.inner
     if (
         inner

@@ -24,8 +24,9 @@ from jaxmiss.models.integrated.nonlinear import CurveData, Nonlinear
 from jaxmiss.models.integrated.problem import Estimate
 from jaxmiss.models.integrated.result import IntegratedMixedFit, labelled, method_name
 from jaxmiss.models.integrated.specification import specify
-from jaxmiss.models.mixed.dataset import Encoded, with_text_names
+from jaxmiss.models.mixed.dataset import Encoded
 from jaxmiss.report.integrated_plots import Curves
+from jaxmiss.tables.frames import with_text_names
 
 METHODS = ("quadrature", "laplace", "saem")
 SAEM_POINTS = 20_000  # of the grid for the log-likelihood at SAEM's estimate

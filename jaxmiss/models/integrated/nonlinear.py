@@ -26,7 +26,7 @@ from jaxmiss.models.regression.response import encode_response
 from jaxmiss.tables.formula.design import evaluate
 from jaxmiss.tables.formula.grouped import grouped_formula
 from jaxmiss.tables.formula.model_frame import Binder, Formula, bind
-from jaxmiss.tables.frames import bucket
+from jaxmiss.tables.frames import repeat_last
 
 MOST_POINTS = 4096  # of an average over the population
 
@@ -197,7 +197,7 @@ class Nonlinear(Problem):
 
     def centre(self, phi: np.ndarray, loadings: np.ndarray, inputs: Any) -> np.ndarray:
         (points, weights), n = _population(loadings.shape[1]), phi.shape[1]
-        padded = (a.take(np.arange(bucket(n)), -1, mode="clip") for a in (phi, loadings, inputs))
+        padded = map(repeat_last, (phi, loadings, inputs))
         return np.asarray(jitted(_average, n * len(points) < 1e7)(self.model, *padded, points, weights))[:n]
 
     def special_case(self, of: Any) -> tuple[bool, int]:

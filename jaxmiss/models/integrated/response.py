@@ -95,7 +95,18 @@ def linear_form(text: str) -> str:
     return pair[1] if (pair := _pair(text)) else text
 
 
+def _refuse_ratio(text: Any) -> None:
+    """In a formula, a slash nests terms."""
+    if isinstance(text, str) and (ratio := re.match(r"\s*([\w.]+)\s*/\s*([\w.]+)\s*~", text)):
+        a, b = ratio.groups()
+        raise InputError(
+            f"For successes out of trials, write the response as cbind({a}, {b} - {a}), or as {a} with "
+            f"trials={b!r}. For a rate, write {a} ~ ... + offset(log({b})) with family='poisson'."
+        )
+
+
 def read_response(text: Any, frame: pd.DataFrame, binomial: bool, trials: Any, weights: Any, event: Any) -> Response:
+    _refuse_ratio(text)
     pair = _pair(text)
     if not binomial and (pair or trials is not None or event is not None):
         raise InputError("cbind, trials and event are for family='binomial'.")

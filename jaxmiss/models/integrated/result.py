@@ -10,14 +10,14 @@ import pandas as pd
 from jaxmiss.errors import check_between, check_choice
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models import mixed
+from jaxmiss.models.aliasing import with_aliased
 from jaxmiss.models.fit import status_label
 from jaxmiss.models.integrated import prediction, simulation
 from jaxmiss.models.integrated.problem import Estimate, Problem
-from jaxmiss.models.mixed.dataset import with_text_names
 from jaxmiss.models.mixed.grouped_fit import GroupedFit, boundary_note
 from jaxmiss.report import fit_plots, integrated_plots
 from jaxmiss.report.integrated_plots import Simulated
-from jaxmiss.tables.frames import Columns, select
+from jaxmiss.tables.frames import Columns, select, with_text_names
 
 SIMULATIONS = 250
 PLOTTED_ROWS = 10_000
@@ -152,10 +152,8 @@ def method_name(problem: Problem, estimate: Estimate) -> str:
 def labelled(problem: Problem, estimate: Estimate, status: int, notes: list[str]) -> dict[str, Any]:
     """The fields of an `IntegratedMixedFit`, but for its title."""
     data, keep, fit, fixed = problem.data, problem.keep, estimate.fit, problem.basis.fixed
-    estimates, cov, p = np.full(len(keep), np.nan), np.full((len(keep), len(keep)), np.nan), len(fixed)
-    estimates[keep] = fixed @ fit.x[:p]
-    if status <= Status.UNRELIABLE:
-        cov[np.ix_(keep, keep)] = fixed @ fit.cov[:p, :p] @ fixed.T
+    p = len(fixed)
+    cov = fixed @ fit.cov[:p, :p] @ fixed.T if status <= Status.UNRELIABLE else np.full((p, p), np.nan)
     if status == Status.BOUNDARY:
         notes = [*notes, boundary_note(problem.component_names, estimate.components)]
     return {
@@ -167,8 +165,8 @@ def labelled(problem: Problem, estimate: Estimate, status: int, notes: list[str]
         "formula": data.formula.text,
         "nodes": int(fit.nodes),
         "iterations": int(fit.evaluations),
-        "_estimates": estimates,
-        "_covariance": cov,
+        "_estimates": with_aliased(keep, fixed @ fit.x[:p]),
+        "_covariance": with_aliased(keep, cov),
         "_free_parameters": problem.size,
         "_resampler": simulation.Bootstrap(problem, estimate),
         "_problem": problem,

@@ -14,6 +14,7 @@ from jaxmiss.kernels.integrated.fitting import BATCH_TOLERANCE, RUNGS, STILL, fi
 from jaxmiss.kernels.integrated.model import Model
 from jaxmiss.kernels.mixed.components import Units
 from jaxmiss.kernels.numerics.quadrature import Rule, hermite_rule
+from jaxmiss.models.aliasing import kept_places
 from jaxmiss.models.bootstrap import MAX_VALUES, Resampler
 from jaxmiss.models.integrated.problem import Arranged, Estimate, Problem
 
@@ -67,7 +68,7 @@ def resampler(problem: Problem, estimate: Estimate, of: str = "coefficients") ->
     """The parametric bootstrap `of` the ``"coefficients"``, the ``"components"`` or ``"pearson"``'s statistic."""
     (model, rows, _), fit, keep, p = problem.resampled, estimate.fit, problem.keep, len(problem.basis.fixed)
     takes = {
-        "coefficients": np.where(keep, keep.cumsum() - 1, -1),
+        "coefficients": kept_places(keep),
         "components": p + np.arange(len(estimate.components)),
         "pearson": np.array([p + len(estimate.components)]),
     }

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_choice, listing
+from jaxmiss.errors import InputError, check_choice, counted, listing
+from jaxmiss.models.aliasing import aliased_note
 from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.mixed.visits import Visits, in_visit_order
 from jaxmiss.tables import frames
@@ -20,11 +21,6 @@ class Encoded(NamedTuple):
     x: np.ndarray  # (p, n), with the aliased columns
     z: list[np.ndarray]  # (q, n) for each random term
     offset: Any
-
-
-def with_text_names(data: Any) -> pd.DataFrame:
-    frame = frames.as_frame(data)
-    return frame if frame.columns.inferred_type == "string" else frames.as_frame(frame.rename(columns=str))
 
 
 def row_weights(weights: Any, frame: pd.DataFrame) -> np.ndarray:
@@ -65,7 +61,7 @@ class Dataset:
         self.terms, self._offset = bind_random(formula, rows, binder), Offset(formula, binder)
         self.state, self.visits = binder.state, Visits(formula.repeated, rows) if formula.repeated else None
         self.notes += [
-            f"{name!r} has only {grouping.count} groups, so its variance is poorly determined."
+            f"{name!r} has only {counted(grouping.count, 'group')}, so its variance is poorly determined."
             for name, grouping in self.groupings.items()
             if grouping.count < FEW_GROUPS
         ]
@@ -79,10 +75,11 @@ class Dataset:
             empty = [name for name, gap in gaps.items() if gap[scored].all()] or list(gaps)
             raise InputError(f"No row has the response and {listing(empty)}. Leave such columns out of the formula.")
         if absent := len(y) - int(scored.sum()):
-            self.notes.append(f"{absent:,} rows lack the response. The likelihood uses the rest, which assumes MAR.")
+            lack = counted(absent, "row lacks", "rows lack")
+            self.notes.append(f"{lack} the response. The likelihood uses the rest, which assumes MAR.")
         if gaps:
             counts = ", ".join(f"{name} in {int((gap & scored).sum()):,}" for name, gap in gaps.items())
-            self.notes.append(f"Dropped {int((scored & ~used).sum()):,} rows with a response that lack: {counts}.")
+            self.notes.append(f"Dropped {counted((scored & ~used).sum(), 'row')} with a response, for gaps: {counts}.")
         return used
 
     @cached_property
@@ -123,8 +120,7 @@ class Dataset:
         return Hypotheses(self.design, self.state, self.columns, keep, values, self.coder.levels, self.n)
 
     def notes_with(self, keep: np.ndarray) -> list[str]:
-        aliased = [column.name for column, kept in zip(self.columns, keep, strict=True) if not kept]
-        return self.notes + [f"Aliased with earlier terms, and not estimated: {listing(aliased)}."] * bool(aliased)
+        return self.notes + aliased_note(self.columns, keep)
 
     def by_row(self, values: np.ndarray) -> np.ndarray:
         """Values (n, ...) of the rows used, among all the rows given."""

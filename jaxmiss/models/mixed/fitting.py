@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_choice, check_integer, listing
+from jaxmiss.errors import InputError, check_choice, check_flag, check_integer, counted, listing
 from jaxmiss.kernels.mixed.fitting import METHODS, runs_away
 from jaxmiss.kernels.mixed.inference import DEGREES_OF_FREEDOM
 from jaxmiss.kernels.mixed.structures import BY_VISIT
 from jaxmiss.kernels.numerics.status import Status
+from jaxmiss.models.aliasing import with_aliased
 from jaxmiss.models.fit import MAX_ITERATIONS, status_label
 from jaxmiss.models.mixed import simulation
-from jaxmiss.models.mixed.dataset import Dataset, with_text_names
+from jaxmiss.models.mixed.dataset import Dataset
 from jaxmiss.models.mixed.grouped_fit import boundary_note
 from jaxmiss.models.mixed.inference import ClusterRobust, KenwardRoger, Satterthwaite
 from jaxmiss.models.mixed.problem import Estimate, Problem
@@ -23,7 +24,7 @@ from jaxmiss.models.mixed.together import fit_together
 from jaxmiss.models.regression.response import encode_response
 from jaxmiss.tables.formula.grouped import GroupedFormula, Grouping, grouped_formula
 from jaxmiss.tables.formula.lifting import STRUCTURES
-from jaxmiss.tables.frames import Columns, select
+from jaxmiss.tables.frames import Columns, select, with_text_names
 
 
 def _unseen(problem: Problem) -> str:
@@ -62,8 +63,8 @@ def _advice(problem: Problem, estimate: Estimate, method: str) -> list[str]:
         return [f"The data cannot tell the covariance parameters apart. {simpler}"]
     hint = " The default method is quicker." if method != "profiled" else ""
     return [
-        f"No maximum was found in {estimate.fit.evaluations} steps. Either max_iterations is too low, or the "
-        f"covariance tends to a singular one. {simpler}{hint}"
+        f"No maximum was found in {counted(estimate.fit.evaluations, 'step')}. Either max_iterations is too low, "
+        f"or the covariance tends to a singular one. {simpler}{hint}"
     ]
 
 
@@ -93,11 +94,9 @@ def _candidates(formula: GroupedFormula, fallback: Sequence[str] | str) -> list[
 
 def label(problem: Problem, estimate: Estimate, inference: Satterthwaite, notes: list[str]) -> LinearMixedFit:
     data, keep, fit, (shift, fixed, *_) = problem.data, problem.keep, estimate.fit, problem.basis
-    p, valid = len(keep), fit.status <= Status.UNRELIABLE
-    estimates, cov, df = np.full(p, np.nan), np.full((p, p), np.nan), np.full(p, np.nan)
-    estimates[keep] = shift + fixed @ fit.beta
-    if valid:
-        cov[np.ix_(keep, keep)], df[keep] = fixed @ inference.cov @ fixed.T, inference.df(fixed)
+    cov, df = np.full(fixed.shape, np.nan), np.full(len(fixed), np.nan)
+    if fit.status <= Status.UNRELIABLE:
+        cov, df = fixed @ inference.cov @ fixed.T, inference.df(fixed)
     structure = data.visits.term.kind if data.visits else None
     model = "Linear mixed model" if data.terms or not structure else "Mixed model for repeated measures"
     return LinearMixedFit(
@@ -111,9 +110,9 @@ def label(problem: Problem, estimate: Estimate, inference: Satterthwaite, notes:
         reml=estimate.reml,
         structure=structure,
         iterations=int(fit.evaluations),
-        _estimates=estimates,
-        _covariance=cov,
-        _df=df,
+        _estimates=with_aliased(keep, shift + fixed @ fit.beta),
+        _covariance=with_aliased(keep, cov),
+        _df=with_aliased(keep, df),
         _free_parameters=len(shift) + problem.layout.model.k + 1,
         _resampler=simulation.resampler(problem, estimate),
         _problem=problem,
@@ -156,12 +155,12 @@ def lmm_each(
     max_iterations: int | None,
 ) -> list[LinearMixedFit]:
     """`lmm` on each of several tables, such as imputations, as one batch."""
-    check_choice("reml", reml, (True, False))
+    reml = check_flag("reml", reml)
     check_choice("df", df, DEGREES_OF_FREEDOM)
     check_choice("method", method, METHODS)
     default = 5000 if method in ("fisher", "em") else 200
     steps = check_integer("max_iterations", default if max_iterations is None else max_iterations, 1, MAX_ITERATIONS)
-    robust = None if robust is False else robust
+    robust = (bool(robust) or None) if isinstance(robust, bool | np.bool_) else robust
     if df == "kenward_roger" and (not reml or robust is not None):
         raise InputError("Kenward and Roger's method needs reml=True, and does not go with robust errors.")
     frames, choices = list(map(with_text_names, tables)), []
@@ -170,8 +169,8 @@ def lmm_each(
         y = encode_response(candidates[0].fixed, frame, True, None)[0]
         # A fallback that could never be used is refused now, rather than on the day that it is needed.
         choices.append([Problem(Dataset(candidate, frame, y, weights)) for candidate in candidates])
-    firsts = fit_together([problems[0] for problems in choices], bool(reml), method, steps)
-    return [_finish(*own, bool(reml), df, robust, method, steps) for own in zip(frames, choices, firsts, strict=True)]
+    firsts = fit_together([problems[0] for problems in choices], reml, method, steps)
+    return [_finish(*own, reml, df, robust, method, steps) for own in zip(frames, choices, firsts, strict=True)]
 
 
 def _finish(

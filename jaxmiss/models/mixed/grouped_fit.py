@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_choice, listing
+from jaxmiss.errors import InputError, check_choice, listing, warn
 from jaxmiss.models import mixed
 from jaxmiss.models.bootstrap import Resampler
 from jaxmiss.models.contrasts import FormulaFit
-from jaxmiss.models.fit import warn
 from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.hypothesis import TestResult
 from jaxmiss.report import fit_plots

@@ -5,10 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmiss.errors import InputError
+from jaxmiss.errors import InputError, warn
 from jaxmiss.kernels.mixed.inference import kenward_roger, satterthwaite
 from jaxmiss.models.contrasts import wald
-from jaxmiss.models.fit import warn
 from jaxmiss.models.mixed.problem import Problem
 from jaxmiss.tables.formula.grouped import parents
 

@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_between, check_choice, check_integer
+from jaxmiss.errors import InputError, check_between, check_choice, check_flag, check_integer, warn
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models import mixed
 from jaxmiss.models.bootstrap import MAX_DRAWS
-from jaxmiss.models.fit import warn
 from jaxmiss.models.hypothesis import TestResult
 from jaxmiss.models.mixed import simulation
-from jaxmiss.models.mixed.dataset import row_weights, with_text_names
+from jaxmiss.models.mixed.dataset import row_weights
 from jaxmiss.models.mixed.grouped_fit import GroupedFit
 from jaxmiss.models.mixed.inference import ClusterRobust, KenwardRoger, Satterthwaite
 from jaxmiss.models.mixed.problem import Estimate, Problem
 from jaxmiss.report import fit_plots, mixed_plots
-from jaxmiss.tables.frames import LARGEST, Columns, select
+from jaxmiss.tables.frames import LARGEST, Columns, select, with_text_names
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -117,7 +116,7 @@ class LinearMixedFit(GroupedFit):
         if data is None and weights is None and (own := self._problem.data.given_weight) is not None:
             weight = np.where(own > 0, own, 1.0)
         mean, variance, noise, x = mixed.prediction.predict(
-            self._equations, frame, population, weight, interval is not None
+            self._equations, frame, check_flag("population", population), weight, interval is not None
         )
         if interval is None:
             return pd.Series(mean, frame.index, name="prediction")

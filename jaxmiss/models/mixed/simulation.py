@@ -15,6 +15,7 @@ from jaxmiss.kernels.mixed.draws import draw
 from jaxmiss.kernels.mixed.fitting import BATCH_TOLERANCE, fit_lmm
 from jaxmiss.kernels.mixed.inference import wald_inference
 from jaxmiss.kernels.mixed.model import Model, Rows
+from jaxmiss.models.aliasing import kept_places
 from jaxmiss.models.bootstrap import MAX_VALUES, Resampler
 from jaxmiss.models.mixed.layout import Arrays, Layout, arrange
 from jaxmiss.models.mixed.problem import Estimate, Problem
@@ -72,7 +73,7 @@ def _settings(problem: Problem, estimate: Estimate) -> Settings:
 
 def resampler(problem: Problem, estimate: Estimate, of_components: bool = False) -> Resampler:
     layout, keep = problem.layout, problem.keep
-    take = keep.sum() + np.arange(len(estimate.components)) if of_components else np.where(keep, keep.cumsum() - 1, -1)
+    take = keep.sum() + np.arange(len(estimate.components)) if of_components else kept_places(keep)
     settings = _settings(problem, estimate)
     return Resampler(_Refit(layout.model), layout.rows, settings, 0, take, np.nan, layout.cells, _Draw(layout.model))
 

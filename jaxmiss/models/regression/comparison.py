@@ -127,6 +127,6 @@ def select_terms(estimation: Estimation, criterion: str, always: Columns) -> Sel
     if encoding.incomplete:
         notes.append("Every candidate uses all the covariates to inform the gaps, so a refit's criterion can differ.")
     if failed := int(np.isinf(table[criterion]).sum()):
-        notes.append(f"{failed} of them had no proper maximum, and rank last.")
+        notes.append(f"{failed} of them had no proper maximum, and came last.")
     chosen = tuple(labels[j] for j in sorted(ranked[0]))
     return Selection(f"{formula.text.partition('~')[0].strip()} ~ {sides[0]}", chosen, table, tuple(notes))

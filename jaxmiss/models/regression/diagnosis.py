@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmiss.errors import listing
+from jaxmiss.errors import counted, listing
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.kernels.regression.logistic import fit_logistic
 from jaxmiss.kernels.regression.model import observed
@@ -54,17 +54,18 @@ def diagnose(estimation: Estimation, raw: Any) -> tuple[int, list[str]]:
     if unseen := _unseen(estimation):
         return Status.NOT_IDENTIFIED, unseen
     if estimation.method == "semiparametric" and raw.complete_rows < ROWS_PER_COEFFICIENT * encoding.keep.sum():
-        return status, [f"With only {raw.complete_rows} complete rows, the estimate is biased toward zero. Use SAEM."]
+        return status, [
+            f"With only {counted(raw.complete_rows, 'complete row')}, the estimate is biased toward zero. Use SAEM."
+        ]
     if status <= Status.BOUNDARY:
         return status, []
     if (
         not (request.linear or request.penalty)
         and (speed := np.abs(_runaway(estimation, raw)) * encoding.guess.std(1)).any()
     ):
-        running = itertools.compress((column.name for column in encoding.columns), speed > 0.05 * speed.max())
-        return Status.NOT_IDENTIFIED, [
-            f"The likelihood has no maximum: {listing(running)} separate the outcomes. {remedy}"
-        ]
+        running = [*itertools.compress((column.name for column in encoding.columns), speed > 0.05 * speed.max())]
+        cause = f"{listing(running)} separate{'s' * (len(running) == 1)} the outcomes"
+        return Status.NOT_IDENTIFIED, [f"The likelihood has no maximum: {cause}. {remedy}"]
     if status == Status.UNRELIABLE:
         thin = "Too few rows have the covariates that matter to fix the error variance."
         sharp = "The covariates almost determine the response, and the data barely fix the coefficients' size."

@@ -10,11 +10,12 @@ import pandas as pd
 
 from jaxmiss.errors import InputError, listing
 from jaxmiss.kernels.regression.model import Data, Model
-from jaxmiss.models.hypotheses import Hypotheses
+from jaxmiss.models.aliasing import aliased_note
+from jaxmiss.models.hypotheses import Hypotheses, categories
 from jaxmiss.models.regression.scales import Scale, choose_scale
 from jaxmiss.tables import frames
 from jaxmiss.tables.formula.design import COMPARISONS, Design
-from jaxmiss.tables.formula.model_frame import Binder, Coder, Formula, bind, independent, independent_of_constant
+from jaxmiss.tables.formula.model_frame import Binder, Formula, bind, independent, independent_of_constant
 
 MAX_CONTINUOUS = 60
 MAX_LEVELS = 50
@@ -72,61 +73,62 @@ class Encoding:
         main_effects: bool = False,
     ) -> None:
         self.covariates, self.notes, self._main_effects = formula.covariates, list[str](), main_effects
-        self.coder = Coder(frame, self.covariates)
-        columns = self.coder(frame, self.covariates)
-        if empty := [name for name in self.covariates if np.isnan(columns[name]).all()]:
-            raise InputError(f"Columns {listing(empty)} have no observed value. Leave them out of the formula.")
-        binder = Binder(self.coder, columns, frame.dtypes)
-        self.design, self.columns = bind(formula, binder)
-        self._design_state = tuple(binder.state)
+        binder = Binder.of(frame, self.covariates)
+        self.coder, columns, n = binder.coder, binder.columns, len(frame)
         observed = {name: values[~np.isnan(values)] for name, values in columns.items()}
-        # A draw from a normal distribution would never equal a level, so a column used that way is categorical.
-        parts = [f.node for f in self.design.factors if f.levels is not None and f.node.kind not in COMPARISONS]
-        parts += [node for f in self.design.factors for node in f.node.walk() if node.kind in COMPARISONS[:2]]
-        coded = {name for node in parts for name in node.columns}
-        self._levels = {
+        if empty := [name for name in self.covariates if not len(observed[name])]:
+            raise InputError(f"Columns {listing(empty)} have no observed value. Leave them out of the formula.")
+        self.design, self.columns = bind(formula, binder)
+        self._design_state, self._levels = tuple(binder.state), self._categories(observed)
+        self.typical = {name: values[0] if name in self._levels else values.mean() for name, values in observed.items()}
+        self.guess = np.nan_to_num(self.matrix(columns, n)[:, ~np.isnan(y)])
+        gappy = {name for name, values in observed.items() if len(values) < n}
+        self.keep = self._estimable(columns, gappy, n)
+        self.notes += aliased_note(self.columns, self.keep)
+
+        used = {name for column in itertools.compress(self.columns, self.keep) for name in column.variables}
+        self.needed = [name for name in self.covariates if name in used and np.ptp(observed[name]) > 0]
+        self.incomplete = [name for name in self.needed if name in gappy or name in modelled]
+        self.rebuild = self._rebuild(observed)
+        self.state = self._design_state, tuple(self._levels[name] for name in self.rebuild.categorical)
+        regressors, names = self._regressors(columns, n)
+        self._z_keep = independent_of_constant(regressors)
+        self.regressor_names = list(itertools.compress(names, self._z_keep))
+        self.auxiliary = np.empty((0, n))
+        if self.incomplete and auxiliary.shape[1]:
+            x = [scale.forward(columns[name]) for name, scale in self.rebuild.continuous]
+            self.auxiliary = self._useful(auxiliary, _stack([y, regressors[self._z_keep], *x], n))
+        self._check_size()
+
+    def _categories(self, observed: Columns) -> Columns:
+        """The values of each covariate that is text, has two of them, or is used as a category."""
+        # A draw from a normal distribution would never equal a level, so a column compared with one counts too.
+        compared = [node for f in self.design.factors for node in f.node.walk() if node.kind in COMPARISONS[:2]]
+        coded = {*self.coder.levels, *categories(self.design), *(name for node in compared for name in node.columns)}
+        return {
             name: np.unique(values)
             for name, values in observed.items()
-            if name in coded or name in self.coder.levels or ((values == values.min()) | (values == values.max())).all()
+            if name in coded or ((values == values.min()) | (values == values.max())).all()
         }
-        self.typical = {name: values[0] if name in self._levels else values.mean() for name, values in observed.items()}
 
-        self.guess = np.nan_to_num(self.matrix(columns, len(frame))[:, ~np.isnan(y)])
-        numeric = [name for name in self.covariates if name not in self._levels]
-        numeric.sort(key=lambda name: len(observed[name]) < len(frame))
-        copied = _redundant(_stack([columns[name] for name in numeric], len(frame)))
-        copies = {name for name, copy in zip(numeric, copied, strict=True) if copy and len(observed[name]) < len(frame)}
-        self.keep = independent(self.guess * np.array([[not column.variables & copies] for column in self.columns]))
-        if not self.keep.all():
-            aliased = [column.name for column, kept in zip(self.columns, self.keep, strict=True) if not kept]
-            self.notes.append(f"Aliased with earlier terms, and not estimated: {listing(aliased)}.")
-        if not self.keep.any():
+    def _estimable(self, columns: Columns, gappy: set[str], n: int) -> np.ndarray:
+        """The columns that are not aliased, even where a copy of a covariate has gaps of its own."""
+        numeric = sorted((name for name in self.covariates if name not in self._levels), key=gappy.__contains__)
+        copies = gappy & set(itertools.compress(numeric, _redundant(_stack([columns[name] for name in numeric], n))))
+        keep = independent(self.guess * np.array([[not column.variables & copies] for column in self.columns]))
+        if not keep.any():
             raise InputError("Every term of the formula is zero in the rows used.")
-        used = frozenset().union(
-            *(column.variables for column, kept in zip(self.columns, self.keep, strict=True) if kept)
-        )
-        self.needed = [name for name in self.covariates if name in used and np.ptp(observed[name]) > 0]
-        self.incomplete = [name for name in self.needed if len(observed[name]) < len(frame) or name in modelled]
+        return keep
+
+    def _rebuild(self, observed: Columns) -> Rebuild:
         nodes = [factor.node for factor in self.design.factors]
-        self.rebuild = Rebuild(
+        continuous = [name for name in self.incomplete if name not in self._levels]
+        return Rebuild(
             self.design,
-            tuple(
-                (name, choose_scale(name, observed[name], nodes))
-                for name in self.incomplete
-                if name not in self._levels
-            ),
+            tuple((name, choose_scale(name, observed[name], nodes)) for name in continuous),
             tuple(name for name in self.incomplete if name in self._levels),
             tuple(name for name in self.covariates if name not in self.incomplete),
         )
-        self.state = self._design_state, tuple(self._levels[name] for name in self.rebuild.categorical)
-        regressors, names = self._regressors(columns, len(frame))
-        self._z_keep = independent_of_constant(regressors)
-        self.regressor_names = list(itertools.compress(names, self._z_keep))
-        self.auxiliary = np.empty((0, len(frame)))
-        if self.incomplete and auxiliary.shape[1]:
-            x = [scale.forward(columns[name]) for name, scale in self.rebuild.continuous]
-            self.auxiliary = self._useful(auxiliary, _stack([y, regressors[self._z_keep], *x], len(frame)))
-        self._check_size()
 
     def _useful(self, auxiliary: pd.DataFrame, others: np.ndarray) -> np.ndarray:
         """The auxiliary columns (a, n) that vary, are seen with each of the `others`, and are not made of them."""
@@ -211,8 +213,7 @@ class Encoding:
             self._regressors(columns, n)[0][self._z_keep],
             _stack(fixed, n),
         )
-        # Padding repeats a row with weight zero, so that it stays within every function's domain.
-        data = Data._make(np.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, frames.bucket(n) - n)], "edge") for a in arrays)
+        data = Data._make(map(frames.repeat_last, arrays))
         return data._replace(weight=data.weight * (np.arange(frames.bucket(n)) < n))
 
     def hypotheses(self, columns: Columns, n: int) -> Hypotheses:

@@ -11,7 +11,7 @@ import pandas as pd
 from jax import Array
 
 from jaxmiss.batch.replicates import replicate, stream
-from jaxmiss.errors import InputError
+from jaxmiss.errors import InputError, counted
 from jaxmiss.kernels.regression.exact import Copies, fit_exact
 from jaxmiss.kernels.regression.model import Data, Model
 from jaxmiss.kernels.regression.saem import fit_saem
@@ -124,6 +124,12 @@ def copies_of(data: Data, levels: tuple[int, ...]) -> Copies | None:
     return Copies._make([pad_rows(row, 0), pad_rows(codes.T, 0).T, pad_rows(np.ones(len(row), bool), False)])
 
 
+def informative(seen: np.ndarray, scored: np.ndarray, modelled: Any = False) -> np.ndarray:
+    """The rows without a response that can inform the covariates' model, given which covariates (n, p) are `seen`."""
+    complete = seen[scored].all(0) & np.logical_not(modelled)
+    return ~scored & seen[:, complete].all(1) & seen[:, ~complete].any(1)
+
+
 def _choose_rows(request: Request) -> tuple[np.ndarray, list[str]]:
     seen, scored, n = request.frame.notna().to_numpy(), ~np.isnan(request.y), len(request.y)
     if request.method == "complete_case":
@@ -131,13 +137,17 @@ def _choose_rows(request: Request) -> tuple[np.ndarray, list[str]]:
         if not used.any():
             raise InputError("No row is complete. Use method='auto', which takes every row.")
         return used, [f"Dropped {n - used.sum()} of {n} rows for their gaps."] if not used.all() else []
-    # A row without a response can only inform the covariate model, and not if that model involves the response.
-    complete = seen[scored].all(0) & ~request.frame.columns.isin(request.modelled)
-    helps = ~scored & seen[:, complete].all(1) & seen[:, ~complete].any(1)
+    helps = informative(seen, scored, request.frame.columns.isin(request.modelled))
+    # Not if that model involves the response.
     helps &= not (request.ni or request.auxiliary.shape[1] or request.method == "semiparametric")
-    notes = [f"{helps.sum()} rows lack the response, and only inform the covariates' model."] * int(helps.any())
-    dropped = (~scored & ~helps).sum()
+    notes, dropped = [], (~scored & ~helps).sum()
+    if helps.any():
+        notes.append(f"The covariates' model also uses {counted(helps.sum(), 'row')} without a response.")
     return scored | helps, notes + [f"Dropped {dropped} of {n} rows that lack the response."] * int(dropped > 0)
+
+
+def too_few_rows(rows: int, coefficients: int) -> str:
+    return f"The rows with a response ({rows}) are too few for {counted(coefficients, 'coefficient')}."
 
 
 class Estimation:
@@ -153,7 +163,7 @@ class Estimation:
         self.used, self.y = used, y
         self.n, self.scored = len(y), int((~np.isnan(y)).sum())
         if self.scored <= encoding.keep.sum() and (request.linear or not request.penalty):
-            raise InputError(f"{self.scored} rows with a response are too few for {len(encoding.keep)} coefficients.")
+            raise InputError(too_few_rows(self.scored, len(encoding.keep)))
         if not request.linear and np.nanmin(y) == np.nanmax(y):
             raise InputError("The response has only one value in the rows used.")
         data = encoding.data(encoding.coder(frame, encoding.covariates), y, encoding.auxiliary)

@@ -8,12 +8,13 @@ import pandas as pd
 from jaxmiss.errors import InputError, check_between, check_choice, check_integer, check_seed, listing
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.fit import MAX_ITERATIONS, status_label
+from jaxmiss.models.penalty import check_penalty, penalty_note
 from jaxmiss.models.regression.diagnosis import diagnose
 from jaxmiss.models.regression.estimation import Estimation, Request
 from jaxmiss.models.regression.response import encode_response
 from jaxmiss.models.regression.result import LinearFit, LogisticFit
 from jaxmiss.tables.formula.model_frame import Formula
-from jaxmiss.tables.frames import Columns, as_frame, kind, select
+from jaxmiss.tables.frames import Columns, as_frame, kind, select, with_text_names
 
 TOLERANCE, SWEEPS = 0.03, 20_000  # SAEM's defaults
 METHODS = {
@@ -45,7 +46,7 @@ def make_request(
     check_choice("method", method, list(METHODS)[: -1 if linear else None])
     check_choice("mechanism", mechanism, ("mar", "ni"))
     given = as_frame(data)
-    frame = as_frame(given.rename(columns=str))
+    frame = with_text_names(given)
     extra = [] if auxiliary is None else [str(name) for name in select(given.columns, auxiliary, "auxiliary column")]
     formula = Formula(text, frame, extra)
     if both := [name for name in extra if name in formula.covariates + formula.response.columns]:
@@ -65,18 +66,12 @@ def make_request(
         linear,
         method,
         mechanism == "ni" and method != "semiparametric",
-        float(penalty) if penalty in (True, False) else check_between("penalty", penalty, 0, 1e6),
+        check_penalty(penalty),
         check_seed(seed),
         check_between("tolerance", tolerance, 0, 1),
         check_integer("max_iterations", max_iterations, 200, MAX_ITERATIONS),
     )
     return request, event
-
-
-def penalty_notes(request: Request) -> list[str]:
-    if not request.penalty:
-        return []
-    return [f"Penalised: each standardised slope has a normal prior with variance {1 / request.penalty:g}."]
 
 
 def _fields(estimation: Estimation, bootstrap: int = 0) -> dict[str, Any]:
@@ -100,7 +95,7 @@ def _fields(estimation: Estimation, bootstrap: int = 0) -> dict[str, Any]:
             )
     if estimation.kernel.model.ni:
         notes.append("Each covariate's gaps are modelled as logistic in the response and the other covariates.")
-    notes += penalty_notes(request)
+    notes += penalty_note(request.penalty)
     method = "complete_case" if request.method == "complete_case" else estimation.method
     ordinary = method == "exact" and not estimation.encoding.incomplete
     how = ("least squares" if request.linear else "maximum likelihood") if ordinary else METHODS[method]

@@ -12,11 +12,13 @@ from jaxmiss.batch.replicates import over_items
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.hypotheses import Hypotheses
+from jaxmiss.models.penalty import penalty_note
 from jaxmiss.models.pool import stackable, stacked
 from jaxmiss.models.pooled import PooledFit
 from jaxmiss.models.regression import fitting
 from jaxmiss.models.regression.estimation import Arrays, Estimation, Kernel
 from jaxmiss.models.regression.response import encode_response
+from jaxmiss.tables.frames import with_text_names
 
 HASTY_BYTES = 1 << 22  # below which optimising would take longer than the fits
 
@@ -48,7 +50,7 @@ def fit_imputations(
     hypotheses: dict[int, Hypotheses] = {}
 
     def item(index: int) -> tuple[Any, Any]:
-        own = frame(index).rename(columns=str)
+        own = with_text_names(frame(index))
         own = own if used.all() else own.loc[used]
         try:
             columns, y = encoding.read(own), encode_response(request.formula, own, linear, event)[0]
@@ -65,7 +67,7 @@ def fit_imputations(
         _Completed(estimation.kernel), item, arrays, m, arrays.key, size, hasty=size < HASTY_BYTES
     )
     notes = [f"The event is {request.formula.response_text} = {event!r}."] * (not linear) + estimation.notes
-    notes += fitting.penalty_notes(request)
+    notes += penalty_note(request.penalty)
     if (worst := Status(status.max())) > Status.BOUNDARY:
         notes += [note for note in model(text, frame(int(status.argmax())), **options).notes if note not in notes]
     pooled = PooledFit.of(

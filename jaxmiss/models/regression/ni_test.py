@@ -20,7 +20,7 @@ from jaxmiss.models.regression.estimation import Estimation
 from jaxmiss.models.regression.fitting import make_request
 from jaxmiss.report import text
 from jaxmiss.tables.formula.model_frame import Formula
-from jaxmiss.tables.frames import as_frame
+from jaxmiss.tables.frames import with_text_names
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -64,7 +64,7 @@ def ni_test(formula: str, data: Any) -> NITest:
     """
     from scipy.special import chdtrc
 
-    frame = as_frame(data).rename(columns=str)
+    frame = with_text_names(data)
     linear = (
         isinstance(formula, str)
         and len(frame[Formula(formula, frame).response.columns].dropna().drop_duplicates()) != 2

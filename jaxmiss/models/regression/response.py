@@ -6,16 +6,16 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError, check_choice, listing
-from jaxmiss.tables.formula.model_frame import Binder, Coder, Formula
+from jaxmiss.tables.formula.model_frame import Binder, Formula
 
 
 def encode_response(formula: Formula, frame: pd.DataFrame, linear: bool, event: Any) -> tuple[np.ndarray, Any]:
     """The response, NaN where it is missing, and for a logistic model the value that counts as the event."""
     node, text, names = formula.response, formula.response_text, formula.response.columns
-    coder = Coder(frame, names)
-    columns = coder(frame, names)
+    binder = Binder.of(frame, names)
+    columns = binder.columns
     seen = ~np.isnan(sum(columns.values()))
-    labels = coder.levels.get(node.value) if node.kind == "column" else None
+    labels = binder.coder.levels.get(node.value) if node.kind == "column" else None
     if not seen.any():
         raise InputError(f"The response {text!r} has no observed value.")
     if linear and labels is not None:
@@ -24,7 +24,6 @@ def encode_response(formula: Formula, frame: pd.DataFrame, linear: bool, event: 
         )
     if linear and node.kind == "column":
         return columns[node.value], None
-    binder = Binder(coder, columns, frame.dtypes)
     bound = node if labels is not None else binder.bind(node, text, outermost=False)
     y = np.full(len(frame), np.nan)
     y[seen] = binder.observed(bound, text)
@@ -37,6 +36,6 @@ def encode_response(formula: Formula, frame: pd.DataFrame, linear: bool, event: 
             f"A logistic response needs two different values, but {text!r} has {len(levels)}: {listing(levels, 5)}."
         )
     if event is not None:
-        check_choice("event", event.item() if isinstance(event, np.generic) else event, levels)
+        check_choice("event", event, levels)
     index = 1 if event is None else levels.index(event)
     return np.where(seen, y == values[index], np.nan), levels[index]

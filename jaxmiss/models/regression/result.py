@@ -16,7 +16,7 @@ from jaxmiss.models.hypothesis import TestResult
 from jaxmiss.models.regression import comparison, prediction
 from jaxmiss.models.regression.estimation import Estimation
 from jaxmiss.report import fit_plots
-from jaxmiss.tables.frames import Columns, as_frame
+from jaxmiss.tables.frames import Columns, with_text_names
 
 
 def odds_ratios(table: pd.DataFrame) -> pd.DataFrame:
@@ -66,7 +66,7 @@ class Regression(FormulaFit):
         """
         run = partial(prediction.predict, self._estimation, self._raw)
         if data is not None:
-            frame = as_frame(data).rename(columns=str)
+            frame = with_text_names(data)
             return pd.Series(run(frame), index=frame.index, name="prediction")
         frame, used = self._estimation.request.frame, self._estimation.used
         means = np.full(len(frame), np.nan)

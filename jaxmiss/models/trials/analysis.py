@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxmiss.errors import InputError, listing
+from jaxmiss.errors import InputError, counted, listing
+from jaxmiss.models.aliasing import aliased_note
 from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.trials.trial import Trial
-from jaxmiss.tables.formula.model_frame import Binder, Coder, Formula, bind, independent
+from jaxmiss.tables.formula.model_frame import Binder, Formula, bind, independent
 
 
 def _parsed(trial: Trial, text: Any) -> Formula:
@@ -40,7 +41,7 @@ class Analysis:
         rows = grid.table(formula.covariates, cells)
         if not (used := rows.notna().to_numpy().all(1)).all():
             lacking = listing(rows.columns[rows.isna().any()])
-            self.notes.append(f"The analysis leaves out {(~used).sum():,} subjects without {lacking}.")
+            self.notes.append(f"The analysis leaves out {counted((~used).sum(), 'subject')} without {lacking}.")
             if len(np.unique(trial.arm_of[used])) < len(trial.arms):
                 raise InputError(f"In some arm no subject has {lacking}. Leave it out of the analysis.")
             rows = rows[used]
@@ -49,18 +50,15 @@ class Analysis:
                 f"The arm {listing(trial.arms[lone].tolist())} has only one subject to analyse, which gives its "
                 f"effect no standard error. Correct {trial.arm!r}, or leave the subject out."
             )
-        coder, self.n = Coder(rows, formula.covariates), len(rows)
-        values = coder(rows, formula.covariates)
-        binder = Binder(coder, values, rows.dtypes)
+        binder, self.n = Binder.of(rows, formula.covariates), len(rows)
+        values = binder.columns
         design, columns = bind(formula, binder)
         x = design.matrix(values, self.n, binder.state)
         keep = independent(x)
         if self.n < keep.sum() + 2:
             raise InputError(f"The analysis has {keep.sum()} coefficients for {self.n} subjects. Choose fewer.")
-        self.hypotheses = Hypotheses(design, binder.state, columns, keep, values, coder.levels, self.n)
-        if not keep.all():
-            aliased = listing(np.array(self.hypotheses.names)[~keep].tolist())
-            self.notes.append(f"Aliased with earlier terms, and not estimated: {aliased}.")
+        self.hypotheses = Hypotheses(design, binder.state, columns, keep, values, binder.coder.levels, self.n)
+        self.notes += aliased_note(columns, keep)
         basis, triangle = np.linalg.qr(x[keep].T)
         self.design, self.transform = np.zeros((keep.sum(), len(used))), np.linalg.inv(triangle)
         self.design[:, used], self.used = basis.T, used

@@ -8,9 +8,8 @@ import pandas as pd
 
 from jaxmiss.errors import InputError, check_between, check_choice, listing
 from jaxmiss.kernels.trials.strategies import STRATEGIES
-from jaxmiss.models.mixed.dataset import with_text_names
 from jaxmiss.models.trials.grid import Grid, position, positions
-from jaxmiss.tables.frames import LARGEST
+from jaxmiss.tables.frames import LARGEST, with_text_names
 
 WORDS = {
     "mar": "missing at random",

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, listing
+from jaxmiss.errors import InputError, counted, listing
+from jaxmiss.models.aliasing import kept_places
 from jaxmiss.models.mixed.visits import in_visit_order
 from jaxmiss.tables import frames
 from jaxmiss.tables.formula.grouped import Grouping
@@ -81,43 +82,60 @@ class Grid:
                     f"Row {frame.index[lost].tolist()[0]!r} has an outcome but no {name!r}, so its subject could pass "
                     "for a dropout. Fill it in, or remove the row."
                 )
-        known = np.all([frame[name].notna().to_numpy() for name in subject], axis=0)
-        rows = np.flatnonzero(known)
-        subjects = Grouping(frame if known.all() else frame.iloc[rows], subject)
-        has = {name: np.bincount(subjects.codes, frame[name].notna().to_numpy()[rows]) > 0 for name in needed}
-        kept = np.all([np.ones(subjects.count, bool), *has.values()], axis=0)
-        self.subjects, self.left_out = subjects.levels[kept], subjects.levels[~kept]
-        if not kept.all():
-            lacking = listing(name for name, flags in has.items() if not flags.all())
-            self.notes.append(
-                f"Left out {len(self.left_out):,} subjects without {lacking}: {listing(self.left_out, 5)}."
-            )
-        schedule = in_visit_order(frame[visit])
-        codes, levels = pd.factorize(schedule.iloc[rows], sort=True)
-        usable, seen = kept[subjects.codes] & (codes >= 0), ~np.isnan(y[rows])
-        held = np.bincount(codes[usable & seen], minlength=len(levels)) > 0
-        self.visits = pd.Index(np.asarray(levels, object)[held].tolist(), name=visit)
-        self._check_visits(schedule)
-        if not held.all():
-            empty = listing(np.asarray(levels, object)[~held].tolist())
-            self.notes.append(f"Nobody has an outcome at {visit} {empty}, which is left out.")
-        self.row = np.full((len(self.visits), len(self.subjects)), -1)
-        cell = (held.cumsum() - 1)[codes] * len(self.subjects) + (kept.cumsum() - 1)[subjects.codes]
-        usable &= held[codes]
-        for part in (usable & ~seen, usable & seen):
-            self.row.ravel()[cell[part]] = rows[part]
-        if len(twice := rows[usable & seen][self.row.ravel()[cell[usable & seen]] != rows[usable & seen]]):
-            pairs = frame.iloc[twice][[*subject, visit]].drop_duplicates().astype(object).to_numpy().tolist()
-            raise InputError(
-                f"The same subject has the same {visit!r} twice: {listing(map(tuple, pairs), 5)}. If identifiers "
-                f"repeat across sites, group by site:{':'.join(subject)}; otherwise remove the extra rows."
-            )
-        self._rows, self._owner = rows[kept[subjects.codes]], (kept.cumsum() - 1)[subjects.codes[kept[subjects.codes]]]
+        self._rows, self._owner = self._choose_subjects(needed)
+        self.row = self._place(y, self._choose_visits(y))
         self.y = np.where(self.row >= 0, y[self.row], np.nan)
         self.seen = ~np.isnan(self.y)
         self.dropout = (self.seen * np.arange(1, len(self.visits) + 1)[:, None]).max(0)  # L for a completer
         self._columns: dict[str, tuple[np.ndarray, Any, bool]] = {}
         self._check_schedule()
+
+    def _choose_subjects(self, needed: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The places of their rows in the frame, and each one's subject."""
+        frame = self.frame
+        known = np.all([frame[name].notna().to_numpy() for name in self.subject], axis=0)
+        rows = np.flatnonzero(known)
+        subjects = Grouping(frame if known.all() else frame.iloc[rows], self.subject)
+        has = {name: np.bincount(subjects.codes, frame[name].notna().to_numpy()[rows]) > 0 for name in needed}
+        kept = np.all([np.ones(subjects.count, bool), *has.values()], axis=0)
+        self.subjects, self.left_out = subjects.levels[kept], subjects.levels[~kept]
+        if not kept.all():
+            lacking = listing(name for name, flags in has.items() if not flags.all())
+            who = counted(len(self.left_out), "subject")
+            self.notes.append(f"Left out {who} without {lacking}: {listing(self.left_out, 5)}.")
+        own = kept[subjects.codes]
+        return rows[own], kept_places(kept)[subjects.codes[own]]
+
+    def _choose_visits(self, y: np.ndarray) -> np.ndarray:
+        """The visit of each of the subjects' rows, or -1."""
+        schedule = in_visit_order(self.frame[self.visit])
+        codes, levels = pd.factorize(schedule.iloc[self._rows], sort=True)
+        held = np.bincount(codes[~np.isnan(y[self._rows])], minlength=len(levels)) > 0
+        self.visits = pd.Index(np.asarray(levels, object)[held].tolist(), name=self.visit)
+        self._check_visits(schedule)
+        if not held.all():
+            empty = listing(np.asarray(levels, object)[~held].tolist())
+            self.notes.append(f"Nobody has an outcome at {self.visit} {empty}, which is left out.")
+        return np.append(kept_places(held), -1)[codes]
+
+    def _place(self, y: np.ndarray, visit: np.ndarray) -> np.ndarray:
+        """Each cell's row. One with an outcome takes the place of one without."""
+        rows, row = self._rows, np.full((len(self.visits), len(self.subjects)), -1)
+        seen = (visit >= 0) & ~np.isnan(y[rows])
+        for part in (visit >= 0) & ~seen, seen:
+            row[visit[part], self._owner[part]] = rows[part]
+        if len(twice := rows[seen & (row[visit, self._owner] != rows)]):
+            pairs = self.frame.iloc[twice][[*self.subject, self.visit]].drop_duplicates().astype(object)
+            raise InputError(
+                f"The same subject has the same {self.visit!r} twice: {listing(map(tuple, pairs.to_numpy()), 5)}. If "
+                f"identifiers repeat across sites, group by site:{':'.join(self.subject)}; otherwise remove the "
+                "extra rows."
+            )
+        return row
+
+    def named(self, visit: Any) -> str:
+        """A visit in words: with its column's name, unless its label has words of its own."""
+        return str(visit) if str(visit)[:1].isalpha() else f"{self.visit} {visit}"
 
     def _check_visits(self, column: pd.Series) -> None:
         name = self.visit
@@ -130,8 +148,8 @@ class Grid:
             )
         if not 2 <= len(self.visits) <= MAX_VISITS:
             raise InputError(
-                f"{name!r} has {len(self.visits):,} values with an outcome; it must name from 2 to {MAX_VISITS} "
-                "scheduled visits."
+                f"{name!r} has {counted(len(self.visits), 'value')} with an outcome; it must name from 2 to "
+                f"{MAX_VISITS} scheduled visits."
             )
 
     def _check_schedule(self) -> None:
@@ -177,7 +195,7 @@ class Grid:
             visit, subject = np.argwhere(gaps)[0]
             raise InputError(
                 f"{self.changes(name)}, and is unknown for {self.subjects.tolist()[subject]!r} at "
-                f"{self.visit} {self.visits[visit]}. Correct it, add rows that give it at the visits missed, "
+                f"{self.named(self.visits[visit])}. Correct it, add rows that give it at the visits missed, "
                 "or leave it out."
             )
 

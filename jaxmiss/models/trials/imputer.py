@@ -163,8 +163,9 @@ class Imputer:
         if unknown.any():
             visit, subject = np.argwhere(unknown)[0]
             raise InputError(
-                f"The MMRM has no mean with which to impute {grid.subjects.tolist()[subject]!r} at {grid.visit} "
-                f"{grid.visits[visit]}, since no outcome that it uses is like that one. Choose a simpler formula."
+                f"The MMRM has no mean with which to impute {grid.subjects.tolist()[subject]!r} at "
+                f"{grid.named(grid.visits[visit])}, since no outcome that it uses is like that one. Choose a "
+                "simpler formula."
             )
         own, reference = self._matrices
         keys = np.vstack([grid.seen, first * (strategy > 0), strategy, own, np.where(strategy > 0, reference, own)])

@@ -14,13 +14,15 @@ from jaxmiss.kernels.mixed.fitting import BATCH_TOLERANCE
 from jaxmiss.kernels.mixed.model import Model, Term
 from jaxmiss.kernels.numerics.quadrature import MAX_NODES, Rule, hermite_rule
 from jaxmiss.kernels.trials.shared import NODES, SharedFit, Subjects, first_guess, fit_shared, parts, risk
+from jaxmiss.models.aliasing import kept_places
 from jaxmiss.models.bootstrap import Resampler
-from jaxmiss.models.mixed.dataset import Dataset, with_text_names
+from jaxmiss.models.mixed.dataset import Dataset
 from jaxmiss.models.mixed.problem import Problem
 from jaxmiss.models.regression.response import encode_response
 from jaxmiss.models.trials.grid import Grid, padded, quoted
 from jaxmiss.tables.formula.grouped import GroupedFormula, grouped_formula
-from jaxmiss.tables.formula.model_frame import Binder, Coder, Formula, bind, independent
+from jaxmiss.tables.formula.model_frame import Binder, Formula, bind, independent
+from jaxmiss.tables.frames import with_text_names
 
 MAX_EFFECTS = 6
 MAX_PARAMETERS = 300
@@ -106,14 +108,10 @@ class Joint:
         if not at_risk.any() or not formula.covariates:
             return np.zeros((0, *at_risk.shape))
         rows = grid.table(formula.covariates, at_risk)
-        coder = Coder(rows, formula.covariates)
-        values = coder(rows, formula.covariates)
-        binder = Binder(coder, values, rows.dtypes)
+        binder = Binder.of(rows, formula.covariates)
         design, columns = bind(formula, binder)
-        raw, visits = (
-            design.matrix(values, len(rows), binder.state),
-            np.nonzero(at_risk)[0] == np.arange(count)[:, None],
-        )
+        raw = design.matrix(binder.columns, len(rows), binder.state)
+        visits = np.nonzero(at_risk)[0] == np.arange(count)[:, None]
         keep = independent(np.vstack([np.ones(len(rows)), visits, raw]))[count + 1 :]
         self.aliased = [c.name for c, kept in zip(columns, keep, strict=True) if not kept and c.name != "Intercept"]
         self.hazard_names += [column.name for column, kept in zip(columns, keep, strict=True) if kept]
@@ -150,7 +148,7 @@ class Joint:
     def resampler(self, association: np.ndarray, fit: SharedFit) -> Resampler:
         keep, rows = self.problem.keep, jax.tree.map(lambda a: np.moveaxis(a, -1, 0), self.subjects)
         settings = self.units, self._rule(fit.x[self.parts[4]]), association, fit.x, *self.problem.basis[:2]
-        take, cells = np.where(keep, keep.cumsum() - 1, -1), 4 * len(fit.x) * self.subjects.y.size
+        take, cells = kept_places(keep), 4 * len(fit.x) * self.subjects.y.size
         return Resampler(_Refit(self.model), rows, settings, len(self.grid.subjects), take, np.nan, cells)
 
     @property

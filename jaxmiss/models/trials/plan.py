@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmiss.errors import InputError, check_choice, check_integer, check_seed
+from jaxmiss.errors import InputError, check_choice, check_integer, check_seed, counted
 from jaxmiss.kernels.trials import ancova
 from jaxmiss.kernels.trials.strategies import STRATEGIES, Groups
 from jaxmiss.models.trials.analysis import Analysis
@@ -103,15 +103,16 @@ class Plan:
         imputed = ", ".join(f"{count:,} by {words}" for words, count in counts.items() if count)
         notes = [f"Imputed at this visit: {imputed.replace('by missing', 'as missing') or 'none'}."]
         if absent := int((grid.row < 0).sum()):
-            notes.append(f"Added {absent:,} absent visit rows.")
+            notes.append(f"Added {counted(absent, 'absent visit row')}.")
         if gaps := int((~grid.seen & ~self.after).sum()):
             notes.append(f"Gaps before any event are missing at random, and take no delta: {gaps:,} over all visits.")
         if unlisted := int((~events.listed & (events.first < len(grid.visits))).sum()):
-            notes.append(f"{unlisted:,} subjects dropped out without an event in the table, and are missing at random.")
-        if later := int((grid.seen & ~self.imputer.used).sum()):
             notes.append(
-                f"{later:,} outcomes after reference-based events are analysed, but not in the imputation model."
+                f"Missing at random, for dropping out without an event in the table: {counted(unlisted, 'subject')}."
             )
+        if later := int((grid.seen & ~self.imputer.used).sum()):
+            outcomes = counted(later, "outcome")
+            notes.append(f"The analysis has {outcomes} after reference-based events, which the imputation model omits.")
         if self.delta.any():
             deltas = zip(trial.arms, self.delta[:, visit], strict=True)
             shown = ", ".join(f"{value:g} for {trial.arm}={level}" for level, value in deltas)

@@ -12,6 +12,7 @@ from jaxmiss.kernels.mixed.structures import Residual
 from jaxmiss.kernels.numerics import linalg
 from jaxmiss.kernels.numerics.status import Status, require
 from jaxmiss.kernels.trials import refits, strategies
+from jaxmiss.models.aliasing import kept_places
 from jaxmiss.models.bootstrap import Resampler
 from jaxmiss.models.trials.analysis import Analysis
 from jaxmiss.models.trials.grid import padded
@@ -57,5 +58,5 @@ def resampler(imputer: Imputer, events: strategies.Groups, analysis: Analysis, k
     design = padded(analysis.design), analysis.transform, padded(known), imputer.scale
     settings = _Settings(imputer.model, events, analysis.visit, *design, *strata)
     cells = imputer.cells() + len(events.group) * (len(imputer.model.features) + len(imputer.model.y)) ** 2
-    take, counts = np.where(keep, keep.cumsum() - 1, -1), padded(np.ones(len(arm)))
+    take, counts = kept_places(keep), padded(np.ones(len(arm)))
     return Resampler(_Reanalyse(imputer.structure), counts, settings, len(arm), take, np.nan, cells, _counts)

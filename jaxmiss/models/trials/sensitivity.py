@@ -11,7 +11,8 @@ from jaxmiss.errors import InputError, check_choice, check_integer, listing
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.kernels.trials import ancova
 from jaxmiss.kernels.trials.strategies import STRATEGIES
-from jaxmiss.models.contrasts import Contrasts, FormulaFit, wald
+from jaxmiss.models.aliasing import with_aliased
+from jaxmiss.models.contrasts import Contrasts, FormulaFit
 from jaxmiss.models.fit import Fit, status_label
 from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.trials.events import UNSTATED
@@ -42,10 +43,6 @@ class SensitivityFit(FormulaFit):
 
     def _combine(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
         return _combined(self._plan, self._ancova, matrix)
-
-    def _joint(self, matrix: np.ndarray) -> tuple[float, float]:
-        estimate, cov, df = self._combine(matrix)
-        return wald(estimate, cov) / len(matrix), float(df.min())
 
     @cached_property
     def effects(self) -> Contrasts:
@@ -92,7 +89,7 @@ class SensitivityFit(FormulaFit):
         several = len(effects[0].terms) > 1
         what = f"Effects of {plan.trial.arm}" if several else f"Effect of {plan.trial.arm} ({effects[0].terms[0]})"
         return Fit(
-            title=f"{what} at {plan.trial.grid.visit} {self.visit}, by strategy ({self.variance} variance)",
+            title=f"{what} at {plan.trial.grid.named(self.visit)}, by strategy ({self.variance} variance)",
             terms=tuple(f"{name}: {term}" if several else name for name in fits for term in effects[0].terms),
             status=max((fit.status for fit in fits.values()), key=lambda label: Status[label.upper()]),
             _estimates=np.concatenate([effect._estimates for effect in effects]),
@@ -116,7 +113,7 @@ class SensitivityFit(FormulaFit):
         pair, visit = (trial.reference, analysis.others[which]), analysis.visit
         contrast = analysis.effects[which, analysis.hypotheses.keep] @ analysis.transform
         surface = Surface(self._ancova, contrast, plan.delta[:, visit], pair)
-        title = f"Tipping points at {trial.grid.visit} {self.visit} under {plan.assumption} ({self.variance} variance)"
+        title = f"Tipping points at {trial.grid.named(self.visit)} under {plan.assumption} ({self.variance} variance)"
         labels = f"{trial.arm}={trial.arms[pair[0]]}", f"{trial.arm}={trial.arms[pair[1]]}"
         sd = float(np.nanstd(trial.grid.y[visit])) or plan.imputer.scale
         return tipping(surface, (reference_delta, delta), points, alpha, sd, title, labels)
@@ -175,18 +172,17 @@ def _combined(plan: Plan, result: ancova.Ancova, matrix: np.ndarray) -> tuple[np
 def _result(plan: Plan) -> SensitivityFit:
     analysis, grid, result = plan.analysis, plan.trial.grid, plan.analyse()
     keep, doubts = analysis.hypotheses.keep, plan.parameters()[1]
-    estimates, cov, df = np.full(len(keep), np.nan), np.full((len(keep),) * 2, np.nan), np.full(len(keep), np.nan)
-    estimates[keep], cov[np.ix_(keep, keep)], df[keep] = _combined(plan, result, np.eye(keep.sum()))
+    estimates, cov, df = (with_aliased(keep, values) for values in _combined(plan, result, np.eye(keep.sum())))
     status = max(plan.imputer.status, Status.UNRELIABLE if doubts else Status.OK)
     status = status if np.isfinite(result.total).all() else Status.NOT_CONVERGED
     columns, visit = {}, grid.visits.tolist()[analysis.visit]
     if result.each is not None:
         pooled = result.pooled(analysis.transform, np.diagonal(cov)[keep], np)
         for name in ("within", "between", "fmi", "mc_error"):
-            columns[name] = np.where(keep, getattr(pooled, name)[keep.cumsum() - 1], np.nan)
+            columns[name] = with_aliased(keep, getattr(pooled, name))
     known = np.append(1.0, plan.delta[:, analysis.visit]) @ plan.known(analysis.visit)
     return SensitivityFit(
-        title=f"ANCOVA at {grid.visit} {visit} under {plan.assumption}",
+        title=f"ANCOVA at {grid.named(visit)} under {plan.assumption}",
         terms=tuple(analysis.hypotheses.names),
         status=status_label(status, doubts),
         notes=(*plan.notes(), *doubts),

@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_between, check_choice, check_integer, listing
+from jaxmiss.errors import InputError, check_between, check_choice, check_integer, listing, warn
 from jaxmiss.kernels.numerics.quadrature import MAX_NODES
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.kernels.trials.shared import STRONGEST, SharedFit
+from jaxmiss.models.aliasing import with_aliased
 from jaxmiss.models.contrasts import FormulaFit
-from jaxmiss.models.fit import Fit, status_label, warn
+from jaxmiss.models.fit import Fit, status_label
 from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.hypothesis import TestResult, f_tail
-from jaxmiss.models.mixed.dataset import with_text_names
 from jaxmiss.models.trials.joint import Joint
 from jaxmiss.models.trials.tipping import read_grid
 from jaxmiss.report import fit_plots, text, trial_plots
+from jaxmiss.tables.frames import with_text_names
 
 MAX_FITS = 2500
 DEFAULT_GRID = np.linspace(-2, 2, 17)
@@ -119,12 +120,10 @@ class SharedParameterFit(FormulaFit):
         """Each row's mean from the fixed effects, had nobody dropped out. A row that lacks a covariate gives NaN."""
         dataset, keep = self._joint_model.problem.data, self._joint_model.problem.keep
         frame = dataset.frame if data is None else with_text_names(data)
-        values = dataset.coder(frame, dataset.formula.covariates)
-        encoded, known = dataset.encode(values, len(frame)), ~np.isnan(sum(values.values(), np.zeros(len(frame))))
+        encoded, known = dataset.encode_frame(frame)
         mean = self._estimates[keep] @ encoded.x[keep] + encoded.offset
-        return pd.Series(
-            np.where(known & self._hypotheses.estimable(encoded.x.T), mean, np.nan), frame.index, name="prediction"
-        )
+        known &= self._hypotheses.estimable(encoded.x.T)
+        return pd.Series(np.where(known, mean, np.nan), frame.index, name="prediction")
 
     def association_test(self) -> TestResult:
         """The likelihood-ratio test that the associations estimated are zero."""
@@ -253,8 +252,7 @@ def shared_parameter(
     joint = Joint(formula, data, visit, dropout, None if nodes is None else check_integer("nodes", nodes, 1, MAX_NODES))
     fixed = read_association(joint.effects, association)
     fit, keep = joint.fit(fixed), joint.problem.keep
-    estimates, cov = np.full(len(keep), np.nan), np.full((len(keep),) * 2, np.nan)
-    estimates[keep], cov[np.ix_(keep, keep)] = joint.coefficients(fit)
+    estimates, cov = (with_aliased(keep, values) for values in joint.coefficients(fit))
     advice = _advice(joint, fit)
     return SharedParameterFit(
         title="Shared-parameter model by ML",

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_choice, listing
+from jaxmiss.errors import InputError, check_choice, counted, listing
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models.mixed.dataset import with_text_names
 from jaxmiss.models.mixed.result import LinearMixedFit
 from jaxmiss.models.trials.grid import Grid, as_typed, position, quoted, spread
+from jaxmiss.tables.frames import with_text_names
 
 MAX_ARMS = 20
 MAX_CELLS = 100_000_000
@@ -60,7 +60,7 @@ class Trial:
         used, self.arm_of = np.unique(codes[0], return_inverse=True)
         self.arms = pd.Index(np.asarray(values, object)[used].tolist(), name=arm)
         if not constant or not 2 <= len(used) <= MAX_ARMS:
-            cause = f"{arm!r} has {len(used):,} values" if constant else grid.changes(arm)
+            cause = f"{arm!r} has {counted(len(used), 'value')}" if constant else grid.changes(arm)
             raise InputError(f"{cause}. It must give each subject's randomised arm, out of 2 to {MAX_ARMS}.")
         if (alike := pd.Index(map(as_typed, self.arms)).duplicated(keep=False)).any():
             raise InputError(f"{arm!r} spells an arm in several ways: {listing(self.arms[alike])}. Choose one.")

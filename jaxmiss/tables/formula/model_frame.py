@@ -91,6 +91,12 @@ class Binder:
         self.state: list[Any] = []
         self.labels: list[str] = [""]  # of the columns of the basis frozen last
 
+    @classmethod
+    def of(cls, frame: pd.DataFrame, names: list[str]) -> "Binder":
+        """For the columns `names`, with the levels that they have in `frame`."""
+        coder = Coder(frame, names)
+        return cls(coder, coder(frame, names), frame.dtypes)
+
     def observed(self, node: Node, text: str) -> np.ndarray:
         """The node's values in the rows that have all its columns, which must be finite."""
         seen = np.all([~np.isnan(self.columns[name]) for name in node.columns], axis=0)
