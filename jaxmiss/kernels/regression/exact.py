@@ -57,7 +57,6 @@ class _Block(NamedTuple):
 
 class _Sums(NamedTuple):
     value: Array
-    conditional: Array
     gradient: Array
     outer: Array  # (d, d): the part of the Hessian that is a sum of outer products
     by_precision: Array  # vech(P) times the normal information's features, and h_m w, f and h_v; see `_Problem.sums`
@@ -152,7 +151,6 @@ class _Problem:
         scores = jnp.concatenate([h1 * dm + h_v * dv + jnp.concatenate(own), *(score for score, _ in parts)])
         sums = _Sums(
             value=weight @ (h0 + covariates),
-            conditional=weight @ h0,
             gradient=scores @ weight,
             outer=outer,
             by_precision=precision @ jnp.concatenate([normal, cross]).T,
@@ -167,7 +165,7 @@ class _Problem:
         return sums, scores
 
     def evaluate(self, theta: Parameters) -> Curvature:
-        """The log-likelihood with its derivatives. `extra` is the conditional log-likelihood."""
+        """The log-likelihood with its derivatives."""
         weights, mixed = self.blocks.rows.weight * self.blocks.valid, bool(self.model.levels)
         if mixed:
             _, h, covariates = self.each(theta)
@@ -191,12 +189,20 @@ class _Problem:
         )
         observed, metric = self._information(theta, sums)
         if not mixed:
-            return Curvature(sums.value, sums.gradient, observed, metric, sums.conditional)
+            return Curvature(sums.value, sums.gradient, observed, metric)
         # Not knowing the levels costs the variance of the score across a row's copies.
         assert mixing is not None
         lost = mixing[0] - mixing[1].T @ (mixing[1] / jnp.where(self.weight > 0, self.weight, 1.0)[:, None])
-        conditional = self.weight @ (total - self.log_sum(covariates))
-        return Curvature(self.weight @ total, sums.gradient, observed - lost, metric, conditional)
+        return Curvature(self.weight @ total, sums.gradient, observed - lost, metric)
+
+    def log_likelihoods(self, theta: Parameters) -> tuple[Array, Array]:
+        """The joint log-likelihood, and that of the response given the observed covariates."""
+        _, h, covariates = self.each(theta)
+        if self.model.levels:
+            total = self.log_sum(h + covariates)
+            return self.weight @ total, self.weight @ (total - self.log_sum(covariates))
+        weights = self.blocks.rows.weight * self.blocks.valid
+        return (weights * (h + covariates)).sum(), (weights * h).sum()
 
     def _information(self, theta: Parameters, sums: _Sums) -> tuple[Array, Array]:
         q, r, k = self.q, theta.slopes.shape[1], len(theta.beta)
@@ -238,9 +244,7 @@ def fit_exact(
     def evaluate(theta: Array) -> Curvature:
         at, pull = problem.evaluate(unravel(theta)), prior @ theta
         observed, metric = (linalg.restrict(matrix + prior, free) for matrix in (at.information, at.metric))
-        return Curvature(
-            at.value - theta @ pull / 2, free * (at.gradient - pull), observed, metric, (at.value, at.extra)
-        )
+        return Curvature(at.value - theta @ pull / 2, free * (at.gradient - pull), observed, metric)
 
     def hopeless(theta: Array, step: Array, squared: Array) -> Array:
         """Whether a step that would gain next to nothing would still move the linear predictor far."""
@@ -256,14 +260,14 @@ def fit_exact(
     )
     cov = jnp.where(found.converged, found.cov, jnp.nan)
     beta, cov, df, status = joint.coefficients(model, rows, basis, theta.beta, cov, status)
-    response_units, covariate_units = joint.log_units(rows, basis)
+    (response_units, covariate_units), (llf, conditional) = joint.log_units(rows, basis), problem.log_likelihoods(theta)
     return RegressionFit(
         beta=beta,
         cov=cov,
         df=df,
         variance=jnp.exp(theta.log_variance.sum()) * basis.y_scale**2,
-        llf=found.at.extra[0] - response_units - covariate_units,
-        conditional_llf=found.at.extra[1] - response_units,
+        llf=llf - response_units - covariate_units,
+        conditional_llf=conditional - response_units,
         runaway=running * (basis.transform @ step),
         iterations=found.evaluations,
         status=status,

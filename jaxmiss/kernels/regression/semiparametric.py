@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxmiss.kernels.em.driver import run_em
 from jaxmiss.kernels.numerics import linalg
 from jaxmiss.kernels.numerics.mapping import map_in_batches
 from jaxmiss.kernels.numerics.scaling import standardise
@@ -43,11 +44,11 @@ def _neighbours(model: Model, rows: Data, raw_z: Array, basis: Basis, complete: 
     values = joint.features(model, joint.filled(rows)._replace(z=raw_z), basis)[1:-1]
     values = jnp.nan_to_num(standardise(jnp.where(known & (rows.weight > 0), values, jnp.nan))[0])
     # Ties are broken by a hash of the donor's values, so that the order of the rows does not matter.
-    handicap = jnp.where(complete, 1e-3 * (1e3 * jnp.round(values**2, 4).sum(0) % 1), jnp.inf)
+    handicap = jnp.where(complete, 1e-4 * (1e3 * jnp.round(values**2, 4).sum(0) % 1), jnp.inf)
     donors = jnp.concatenate([values**2, values])
 
     def nearest(recipient: Array) -> Array:
-        distance = recipient[:-1] @ donors + recipient[-1] + handicap
+        distance = (recipient[:-1] @ donors + recipient[-1] + 1e-6) * (1 + handicap)
         return lax.top_k(-distance.astype(jnp.float32), most)[1]
 
     recipients = jnp.vstack([known, -2 * values, (values**2).sum(0)]).T
@@ -96,8 +97,8 @@ def fit_semiparametric(
         for value in (0.0, 1.0)
     ]
 
-    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        beta, _, count = state
+    def step(beta: Array) -> tuple[Array, Array]:
+        """There is no likelihood to report, only whether the coefficients have run away."""
         chance, probability = jax.nn.sigmoid(beta @ donor_matrix), jax.nn.sigmoid(beta @ matrix)
         oversampling = (1 - chance) * stays[0] + chance * stays[1]
         weight = pattern * ((jnp.where(y == 1, probability, 1 - probability) + 1e-300) / oversampling[donor]).reshape(
@@ -107,14 +108,10 @@ def fit_semiparametric(
         score = matrix @ (weight * (y - probability)) - basis.penalty @ beta
         information = (matrix * (weight * probability * (1 - probability))) @ matrix.T + basis.penalty
         change = linalg.inverse(linalg.restrict(information, free))[0] @ score
-        size = jnp.abs(change).max()
-        return beta + change / jnp.maximum(size, 1.0), size, count + 1
+        change /= jnp.maximum(jnp.abs(change).max(), 1.0)
+        return jnp.where(beta @ beta < joint.RUNAWAY**2, 0.0, jnp.nan), beta + change
 
-    def moving(state: tuple[Array, Array, Array]) -> Array:
-        return (state[1] > 1e-7) & (state[2] < MAX_STEPS) & (state[0] @ state[0] < joint.RUNAWAY**2)
-
-    beta, size, count = lax.while_loop(moving, step, (jnp.zeros(len(free)), jnp.array(1.0), jnp.array(0)))
-    status = require(complete.sum() >= ROWS_PER_COEFFICIENT * free.sum(), Status.UNRELIABLE)
-    status = require(size <= 1e-7, Status.NOT_CONVERGED, status)
-    status = require(complete.any() & ((size <= 1e-7) | (count == MAX_STEPS)), Status.NOT_IDENTIFIED, status)
-    return PseudoScoreFit(basis.transform @ beta, complete.sum(), status)
+    found = run_em(step, jnp.zeros(len(free)), tolerance=1e-7, max_iterations=MAX_STEPS, accelerate=False)
+    status = require(complete.sum() >= ROWS_PER_COEFFICIENT * free.sum(), Status.UNRELIABLE, found.status)
+    status = require(complete.any(), Status.NOT_IDENTIFIED, status)
+    return PseudoScoreFit(basis.transform @ found.params, complete.sum(), status)
