@@ -143,6 +143,7 @@ def replicate(
     bytes_per_replicate: int,
     items: np.ndarray | None = None,
     hasty: bool = False,
+    advance: Callable[[int], None] = lambda _: None,
 ) -> Any:
     """Stack the results of `count` replicates of `kernel`: on the same `shared` arrays, and one of `items` each."""
 
@@ -150,7 +151,7 @@ def replicate(
         return None if items is None else items.take(places, axis=0, mode="clip")
 
     size = no_wider_than(count, block_size(bytes_per_replicate))
-    return _stacked(kernel, size, own, shared, count, raw_key, bytes_per_replicate, lambda _: None, hasty)
+    return _stacked(kernel, size, own, shared, count, raw_key, bytes_per_replicate, advance, hasty)
 
 
 def over_items(

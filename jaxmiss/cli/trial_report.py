@@ -62,7 +62,7 @@ def documents(
         "LS-means by strategy": _stacked(means, "mean").drop(columns=["statistic", "p_value"]),
         "Dropout by arm": result.dropout,
     }
-    panels = result._panels()[:2]
+    panels = [result._panels()[kind] for kind in ("dropout", "means")]
     forest = partial(fit_plots.forest, table=result.compare().tidy(), label="Effect and 95% interval", zero=True)
     figures = [
         partial(fit_plots.figure, f"Dropout, and means under {result._plan.assumption}", panels),
@@ -77,7 +77,7 @@ def documents(
         reference = trial.arms.tolist()[trial.reference]
         differences = fit.ls_differences(trial.arm, visit, reference=reference, weights="counterfactual")
         tables["MMRM differences by visit"] = differences._table().drop(columns="p_holm", errors="ignore")
-    tables |= {"MMRM coefficients": fit._table(), "MMRM covariance": fit._more_tables()[0]}
+    tables |= {"MMRM coefficients": fit._table(), "MMRM covariance": fit._more_tables()["Components"]}
     grids = [result.tipping(reach and np.linspace(-reach, reach, 51), arm=arm, alpha=alpha) for arm in arms]
     boundaries = {grid.arms[1]: grid.boundary.iloc[::5].to_frame() for grid in grids}
     tables[f"Tipping boundary under {result._plan.assumption}"] = pd.concat(boundaries, names=["arm"])

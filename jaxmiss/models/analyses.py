@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import FitWarning, warn
-from jaxmiss.kernels.numerics.status import Status
+from jaxmiss.errors import FitWarning, InputError, check_choice, counted
 from jaxmiss.models import congeniality
 from jaxmiss.models.congeniality import Scope
 from jaxmiss.models.integrated import linear_form
@@ -20,6 +19,7 @@ from jaxmiss.models.pool import pool_fits
 from jaxmiss.models.pooled import PooledFit
 from jaxmiss.models.regression.fitting import linear, logistic
 from jaxmiss.models.regression.imputed import fit_imputations
+from jaxmiss.models.result import status_label, worst
 from jaxmiss.tables.formula.grouped import GroupedFormula, grouped_formula
 from jaxmiss.tables.formula.model_frame import frozen_bases
 
@@ -89,7 +89,27 @@ def _as_batch(
     return pool_fits(lmm_each(text, map(frame, range(m)), **call.kwargs))
 
 
+def _check_call(model: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    """Refuse what the model could not be called with, once the frame is added."""
+    try:
+        signature = inspect.signature(model)
+    except ValueError:  # a builtin that does not name its arguments
+        return
+    name, known = getattr(model, "__name__", "the analysis"), signature.parameters
+    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in known.values()):
+        for option in options:
+            check_choice(f"option of {name}:", option, list(known)[len(arguments) + 1 :] or known)
+    try:
+        signature.bind(*arguments, None, **options)
+    except TypeError:
+        raise InputError(
+            f"Cannot call {name} with {counted(len(arguments), 'argument')} and then the frame. Give what it takes "
+            "before the frame by position and the rest by name, as in fit(jm.glmm, 'y ~ x + (1 | id)', nodes=1)."
+        ) from None
+
+
 def fit(source: Source, model: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> PooledFit:
+    _check_call(model, arguments, options)
     formula = parsed(model, arguments, source.incomplete, options)
     names = None if formula is None else formula_columns(formula, source.incomplete, options)
 
@@ -102,8 +122,7 @@ def fit(source: Source, model: Callable[..., Any], arguments: tuple[Any, ...], o
         result = _as_batch(model, arguments[0], frame, source.m, options) if alike else None
         pooled, statuses = result or pool_fits(_fitted(model(*arguments, frame(i), **options)) for i in range(source.m))
     own = [*_statuses(statuses), *pooled.notes]
-    if Status[pooled.status.upper()] > Status.BOUNDARY:
-        warn(" ".join([f"Status {pooled.status}.", *own]))
+    status_label(worst(pooled.status), own)
     if is_bayes(model) and options.get("errors") != "normal":
         own.append("Imputation models do not resist outliers. If there are any, fit this model to the data with gaps.")
     if pooled.imputations_needed > 1.5 * source.m:
@@ -112,6 +131,6 @@ def fit(source: Source, model: Callable[..., Any], arguments: tuple[Any, ...], o
         )
     return replace(
         pooled,
-        status=max(pooled.status, source.status, key=lambda label: Status[label.upper()]),
+        status=worst(pooled.status, source.status).label,
         notes=(*own, *(congeniality.notes(source.scope, formula) if formula else ()), *source.notes),
     )

@@ -13,7 +13,8 @@ from jaxmiss.errors import InputError, check_between, check_flag, check_integer
 from jaxmiss.kernels.em.censored import censored_em
 from jaxmiss.kernels.numerics.links import Link
 from jaxmiss.models.bootstrap import Resampler
-from jaxmiss.models.fit import MAX_ITERATIONS, EMFit, finite_trace, not_converged_note, status_label
+from jaxmiss.models.fit import MAX_ITERATIONS, EMFit, finite_trace, not_converged_note
+from jaxmiss.models.result import status_label
 from jaxmiss.report import fit_plots
 from jaxmiss.tables.frames import as_frame, numbers, pad_rows, select
 
@@ -31,13 +32,14 @@ class CensoredFit(EMFit):
 
     def predict(self, times: Any) -> Any:
         """The probability of surviving beyond each of `times`."""
-        return np.exp(-np.maximum(times, 0) / self.mean)
+        try:
+            return np.exp(-np.maximum(times, 0) / self.mean)
+        except TypeError:
+            raise InputError(f"times must be numbers, not {times!r}.") from None
 
-    def _panels(self) -> list[fit_plots.Panel]:
-        return [
-            partial(fit_plots.survival, time=self._time, event=self._event, mean=self.mean),
-            self._trace_panel(),
-        ]
+    def _panels(self) -> dict[str, fit_plots.Panel]:
+        curve = partial(fit_plots.survival, time=self._time, event=self._event, mean=self.mean)
+        return {"survival": curve, **self._trace_panel()}
 
 
 def _refit(rows: tuple[Array, Array], _: None) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """Contrasts, joint tests and least-squares means of any fit to a formula."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -36,15 +36,20 @@ class Contrasts(Fit):
         table = super()._table()
         return table.iloc[:, : table.shape[1] - self.labels.shape[1]]
 
-    def _panels(self) -> list[fit_plots.Panel]:
+    def _forest(self) -> fit_plots.Panel:
+        return partial(fit_plots.forest, table=self.tidy(), zero=self._around_zero)
+
+    def _panels(self) -> dict[str, fit_plots.Panel]:
         if self.labels.shape[1] < 2:
-            return [partial(fit_plots.forest, table=self.tidy(), zero=self._around_zero)]
-        return [partial(fit_plots.profiles, table=self.tidy(), labels=self.labels, zero=self._around_zero)]
+            return super()._panels()
+        return {"profiles": partial(fit_plots.profiles, table=self.tidy(), labels=self.labels, zero=self._around_zero)}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class FormulaFit(Fit):
     """A fit whose `params` are a formula's coefficients. Subclasses can refine `_combine` and `_joint`."""
+
+    _log_odds: bool = False
 
     @property
     def _hypotheses(self) -> Hypotheses:
@@ -83,6 +88,15 @@ class FormulaFit(Fit):
             _df=np.where(good, df, np.nan),
             **{"labels": pd.DataFrame(index=range(len(matrix)))} | fields,
         )
+
+    def _forest(self) -> fit_plots.Panel:
+        table = self.tidy()
+        slopes = table.drop("Intercept", errors="ignore")
+        return partial(fit_plots.slopes, table=slopes) if len(slopes) else super()._forest()
+
+    def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
+        """A logistic model's odds ratios, with their intervals and p-values. In a mixed model, within a group."""
+        return odds_ratios(self, self.tidy(alpha))
 
     def contrast(self, contrast: Any) -> Contrasts:
         """Estimate a coefficient's name, {name: weight} or an array of weights; or a list, dict or frame of several."""
@@ -170,6 +184,16 @@ class FormulaFit(Fit):
         result = self._contrasts(f"Differences of least-squares means by {factor}", table, notes, labels=labels)
         result._columns.update({"p_holm": holm(result.pvalues.to_numpy())} if len(first) > 1 else {})
         return result
+
+
+def odds_ratios(fit: FormulaFit, table: pd.DataFrame, carried: Sequence[str] = ()) -> pd.DataFrame:
+    """A tidy table of the `fit`'s log odds, as ratios and without the intercept, and with its columns `carried`."""
+    if not fit._log_odds:
+        raise InputError("Only a logistic model has odds ratios.")
+    table = table[table.index.get_level_values("term") != "Intercept"]
+    with np.errstate(over="ignore"):
+        ratios = np.exp(table[["estimate", "conf_low", "conf_high"]])
+    return ratios.rename(columns={"estimate": "odds_ratio"}).join(table[["p_value", *carried]])
 
 
 def wald(estimate: np.ndarray, cov: np.ndarray) -> float:

@@ -16,8 +16,8 @@ from jaxmiss.kernels.numerics import gaussian
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models import moments
 from jaxmiss.models.bootstrap import Resampler
-from jaxmiss.models.fit import status_label
 from jaxmiss.models.moments import MomentsFit, MomentTerms
+from jaxmiss.models.result import status_label
 from jaxmiss.tables.frames import Columns, pad_rows
 
 KERNELS = {"listwise": deletion.listwise, "pairwise": deletion.pairwise}

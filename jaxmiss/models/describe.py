@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import FitWarning, InputError, check_choice, listing
+from jaxmiss.errors import FitWarning, InputError, check_choice, counted, listing
 from jaxmiss.models import missingness
 from jaxmiss.models.hypothesis import TestResult
 from jaxmiss.models.little import little_test
 from jaxmiss.models.regression.encoding import MAX_LEVELS
+from jaxmiss.models.result import Result
 from jaxmiss.report import gap_plots, text
 from jaxmiss.report.document import Document
 from jaxmiss.tables import frames
@@ -25,7 +26,7 @@ MOST_IN_LITTLE, LITTLE_WORK = 100, 40_000_000  # columns, and rows times their s
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Description:
+class Description(Result):
     """A table's gaps.
 
     `columns` has each column's type, gaps and values, and `rows` each row's number of gaps. `patterns` counts the rows
@@ -39,6 +40,7 @@ class Description:
     predictors: pd.DataFrame
     little: TestResult | None
     notes: tuple[str, ...]
+    status: str = "ok"
     _gaps: pd.DataFrame
 
     def plot(self, kind: str | None = None) -> Any:
@@ -49,10 +51,9 @@ class Description:
     def _document(self) -> Document:
         n, gaps, complete = len(self.rows), self.rows.sum(), (self.rows == 0).sum()
         heading = [
-            f"{n:,} rows and {len(self.columns):,} columns",
-            f"{gaps:,} gaps ({gaps / self._gaps.size:.1%} of the cells), "
-            f"{complete:,} complete rows ({complete / n:.1%}), "
-            f"{len(self.patterns):,} pattern{'s' * (len(self.patterns) > 1)}",
+            f"{counted(n, 'row')} and {counted(len(self.columns), 'column')}",
+            f"{counted(gaps, 'gap')} ({gaps / self._gaps.size:.1%} of the cells), "
+            f"{counted(complete, 'complete row')} ({complete / n:.1%}), {counted(len(self.patterns), 'pattern')}",
         ]
         tables, facts = {"Columns": self.columns}, dict[str, Any](rows=n, gaps=gaps, complete_rows=complete)
         if gaps:
@@ -73,22 +74,9 @@ class Description:
             else:
                 heading.append("No column's values clearly predict another's gaps.")
         if self.little is not None:
-            heading.append(repr(self.little).partition("\n")[0])
+            heading.append(self.little._line)
             facts["little"] = {name: getattr(self.little, name) for name in ("statistic", "df", "pvalue", "status")}
         return Document(heading, tables, self.notes, facts, [self.plot] if gaps else [])
-
-    def to_html(self) -> str:
-        """A page with the tables and plots, which needs no other file."""
-        return self._document().html()
-
-    def summary(self) -> text.Summary:
-        return text.Summary(self._document().text())
-
-    def __repr__(self) -> str:
-        return str(self.summary())
-
-    def _repr_html_(self) -> str:
-        return self._document().fragment()
 
 
 def _values(column: pd.Series, held: str) -> str:

@@ -1,6 +1,6 @@
 """The result that every model returns."""
 
-from collections.abc import Callable
+import re
 from dataclasses import dataclass, field, fields
 from functools import lru_cache, partial
 from typing import Any
@@ -8,21 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_between, counted, warn
+from jaxmiss.errors import InputError, check_between, counted
 from jaxmiss.kernels.numerics.links import Link, interval
-from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models.bootstrap import Resampler
-from jaxmiss.report import fit_plots, text
+from jaxmiss.models.bootstrap import Resampler, refitted
+from jaxmiss.models.result import Plotted
+from jaxmiss.report import fit_plots
+from jaxmiss.report.document import Document
 
 MAX_ITERATIONS = 1_000_000
-
-
-def status_label(code: Any, notes: list[str] | tuple[str, ...]) -> str:
-    """The name of a kernel's status, after warning with the `notes` if it is not a valid fit."""
-    status = Status(int(code))
-    if status > Status.BOUNDARY:
-        warn(" ".join([f"Status {status.label}.", *notes]))
-    return status.label
 
 
 @lru_cache(maxsize=64)
@@ -32,12 +25,8 @@ def _index(labels: tuple[str, ...], name: str | None = None) -> pd.Index:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Fit:
-    """Estimates with their uncertainty. Immutable and picklable.
-
-    `status` is ``"ok"``, ``"boundary"`` (valid, with a variance at zero), ``"unreliable"`` (the data are too thin
-    for the method), ``"not_converged"`` or ``"not_identified"``. `notes` says in words what was dropped or changed.
-    """
+class Fit(Plotted):
+    """Estimates with their uncertainty. Immutable and picklable."""
 
     title: str
     terms: tuple[str, ...]
@@ -136,13 +125,11 @@ class Fit:
         first = {"estimate": self._estimates, "std_error": self._errors(), "statistic": self._statistics()}
         return self._by_term(first | {"df": self._df, "p_value": self._pvalues()} | self._limits(alpha) | self._columns)
 
-    def bootstrap(self, n: int = 1000, seed: int = 0) -> pd.DataFrame:
+    def bootstrap(self, n: int = 1000, seed: int = 0, *, progress: bool | None = None) -> pd.DataFrame:
         """The estimates refitted to `n` resamples of the rows, one per row. A refit that fails gives NaN."""
         if self._resampler is None:
             raise InputError(f"This result ({self.title}) holds no rows to resample.")
-        draws, failed = self._resampler.run(n, seed)
-        if failed:
-            warn(f"{failed} of {n} bootstrap refits failed, and their rows are NaN.")
+        draws = refitted(self._resampler, n, seed, progress)
         return pd.DataFrame(draws, columns=list(self.terms)).rename_axis("replicate")
 
     def _facts(self) -> dict[str, Any]:
@@ -160,33 +147,23 @@ class Fit:
         table = self.tidy()
         return table.drop(columns="df") if np.isinf(table["df"]).all() else table
 
-    def _more_tables(self) -> list[pd.DataFrame]:
+    def _more_tables(self) -> dict[str, pd.DataFrame]:
         """What the summary shows below the estimates."""
-        return []
+        return {}
 
-    def _parts(self, render: Callable[[list[str], pd.DataFrame, tuple[str, ...]], str]) -> list[str]:
-        tables = [self._table(), *self._more_tables()]
-        return [
-            render(self._heading() * (j == 0), table, self.notes * (j == len(tables) - 1))
-            for j, table in enumerate(tables)
-        ]
+    def _document(self) -> Document:
+        facts = {re.sub("[ -]", "_", name.lower()): value for name, value in self._facts().items()}
+        tables = {"Estimates": self._table()} | self._more_tables()
+        return Document(self._heading(), tables, self.notes, {"status": self.status} | facts, [self.plot])
 
-    def summary(self) -> text.Summary:
-        """The table of estimates with the notes, as text."""
-        return text.Summary("\n".join(self._parts(text.as_text)))
+    def _forest(self) -> fit_plots.Panel:
+        return partial(fit_plots.forest, table=self.tidy())
 
-    def __repr__(self) -> str:
-        return str(self.summary())
+    def _panels(self) -> dict[str, fit_plots.Panel]:
+        return {"coefficients": self._forest()}
 
-    def _repr_html_(self) -> str:
-        return "".join(self._parts(text.as_html))
-
-    def _panels(self) -> list[fit_plots.Panel]:
-        return [partial(fit_plots.forest, table=self.tidy())]
-
-    def plot(self) -> Any:
-        """A matplotlib figure of the fit."""
-        return fit_plots.figure(self.title, self._panels())
+    def _choices(self) -> dict[str, fit_plots.Panel]:
+        return {"coefficients": self._forest()} | self._panels()
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -203,8 +180,8 @@ class EMFit(Fit):
     def _facts(self) -> dict[str, Any]:
         return super()._facts() | {"EM steps": self.iterations, "missing information": round(self.rate, 3)}
 
-    def _trace_panel(self) -> fit_plots.Panel:
-        return partial(fit_plots.trace, values=self.trace)
+    def _trace_panel(self) -> dict[str, fit_plots.Panel]:
+        return {"trace": partial(fit_plots.trace, values=self.trace)}
 
 
 def finite_trace(trace: np.ndarray) -> np.ndarray:

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, overload
+from typing import Any, Self, SupportsIndex, overload
 
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, listing
+from jaxmiss.errors import InputError, counted, listing
 from jaxmiss.models import analyses
 from jaxmiss.models.congeniality import Scope
 from jaxmiss.models.pooled import PooledFit
+from jaxmiss.models.result import Result
 from jaxmiss.models.side_by_side import Comparison, compare
 from jaxmiss.report import imputation_plots
 from jaxmiss.tables import frames
@@ -33,7 +34,7 @@ def check_draws(m: int, values: int) -> None:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Imputations(Sequence[pd.DataFrame]):
+class Imputations(Result, Sequence[pd.DataFrame]):
     """A sequence of m completed frames. Only the drawn values are stored, and a frame is built when it is asked for."""
 
     status: str
@@ -66,11 +67,16 @@ class Imputations(Sequence[pd.DataFrame]):
         result.attrs = self._frame.attrs | {"notes": list(self.notes)}
         return result
 
+    def _title(self, how: str) -> str:
+        return f"{len(self)} imputations of {counted(len(self._frame), 'row')} {how}"
+
     @overload
     def __getitem__(self, index: int) -> pd.DataFrame: ...
     @overload
     def __getitem__(self, index: slice) -> list[pd.DataFrame]: ...
     def __getitem__(self, index: int | slice) -> pd.DataFrame | list[pd.DataFrame]:
+        if not isinstance(index, SupportsIndex | slice):
+            raise InputError(f"Choose an imputation by its number, and then its column, as in [0][{index!r}].")
         chosen = range(len(self))[index]
         return self._completed(chosen) if isinstance(chosen, int) else [self._completed(i) for i in chosen]
 

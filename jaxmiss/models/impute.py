@@ -16,7 +16,7 @@ from jaxmiss.kernels.missing.impute import mean_impute, regression_impute
 from jaxmiss.kernels.missing.ridge import imputation_model
 from jaxmiss.models import moments
 from jaxmiss.models.filling import Task
-from jaxmiss.models.fit import status_label
+from jaxmiss.models.result import status_label
 from jaxmiss.tables.frames import Columns, level_codes
 
 METHODS = ("mean", "regression", "stochastic_regression", "hot_deck")

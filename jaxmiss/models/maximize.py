@@ -18,7 +18,8 @@ from jaxmiss.kernels.numerics.mapping import map_in_batches
 from jaxmiss.kernels.numerics.optimize import Minimum, bfgs, descend
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.constraints import Parameters
-from jaxmiss.models.fit import Fit, status_label
+from jaxmiss.models.fit import Fit
+from jaxmiss.models.result import status_label
 
 MAX_PARAMETERS = 2000
 ROUND = 500

@@ -16,9 +16,10 @@ from jaxmiss.kernels.em.mixture import Components
 from jaxmiss.kernels.numerics.links import Link
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.bootstrap import Resampler
-from jaxmiss.models.fit import MAX_ITERATIONS, EMFit, finite_trace, not_converged_note, status_label
+from jaxmiss.models.fit import MAX_ITERATIONS, EMFit, finite_trace, not_converged_note
 from jaxmiss.models.moments import MomentTerms, read
 from jaxmiss.models.normal_model import NormalData
+from jaxmiss.models.result import status_label
 from jaxmiss.report import fit_plots
 from jaxmiss.tables.frames import Columns, as_frame, numbers, pad_rows, select
 
@@ -59,10 +60,10 @@ class MixtureFit(EMFit):
         shares = np.array(kernel.membership(self._components, x))[: len(frame)]
         return pd.DataFrame(shares, index=frame.index, columns=self._labels)
 
-    def _panels(self) -> list[fit_plots.Panel]:
+    def _panels(self) -> dict[str, fit_plots.Panel]:
         weights, means, covs = map(np.asarray, self._components)
-        margins: list[fit_plots.Panel] = [
-            partial(
+        margins = {
+            f"density of {name}": partial(
                 fit_plots.densities,
                 values=self._data[name],
                 weights=weights,
@@ -70,8 +71,8 @@ class MixtureFit(EMFit):
                 sds=covs[:, j, j] ** 0.5,
             )
             for j, name in enumerate(self.columns[:3])
-        ]
-        return [*margins, self._trace_panel()]
+        }
+        return {**margins, **self._trace_panel()}
 
 
 def _refit(x: Array, settings: tuple[Array, Components]) -> tuple[Array, Array]:
@@ -110,7 +111,9 @@ def mixture(
         raise InputError(" ".join(["Every column must vary; drop these with `columns`.", *prepared.notes]))
     n = int((~np.isnan(values)).any(1).sum())
     if n < k * (p + 1):
-        raise InputError(f"With components={k} and {counted(p, 'column')}, it takes {k * (p + 1)} rows; there are {n}.")
+        raise InputError(
+            f"With components={k} and {counted(p, 'column')}, it takes at least {k * (p + 1)} rows, not {n}."
+        )
     if k * (1 + p + size) > MAX_PARAMETERS or n * k * (p + len(prepared.incomplete) ** 2) > MAX_WORK_CELLS:
         raise InputError(
             f"The mixture is too large: the limits are {MAX_PARAMETERS:,} parameters, and {MAX_WORK_CELLS:,} for "

@@ -104,6 +104,10 @@ class MomentsFit(Fit):
         sd = np.sqrt(np.diagonal(self.cov))
         return self.cov / np.outer(sd, sd)
 
-    def _panels(self) -> list[fit_plots.Panel]:
-        means = partial(fit_plots.forest, table=self.tidy().iloc[: len(self.columns)])
-        return [means, partial(fit_plots.correlations, matrix=self.corr)] if len(self.columns) > 1 else [means]
+    def _panels(self) -> dict[str, fit_plots.Panel]:
+        panels: dict[str, fit_plots.Panel] = {
+            "means": partial(fit_plots.forest, table=self.tidy().iloc[: len(self.columns)])
+        }
+        if len(self.columns) > 1:
+            panels["correlations"] = partial(fit_plots.correlations, matrix=self.corr)
+        return panels

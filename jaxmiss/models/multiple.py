@@ -13,8 +13,9 @@ from jaxmiss.kernels.missing.augmentation import MAX_SPACING
 from jaxmiss.models import moments
 from jaxmiss.models.congeniality import Scope
 from jaxmiss.models.filling import Task
-from jaxmiss.models.fit import status_label
 from jaxmiss.models.imputations import MAX_IMPUTATIONS, Imputations, check_draws
+from jaxmiss.models.result import status_label
+from jaxmiss.report.document import Document
 from jaxmiss.tables.frames import Columns, pad_rows
 
 
@@ -47,12 +48,10 @@ class NormalImputations(Imputations):
             {str(task.sources[target]): set(map(str, task.sources)) for target in task.targets}, {}, set(), set()
         )
 
-    def __repr__(self) -> str:
-        heading = (
-            f"{len(self)} imputations of {len(self._task.frame)} rows under the normal model\nstatus {self.status}, "
-            f"missing information {self.rate:.3f}, burn-in {self.burn_in}, spacing {self.spacing}"
-        )
-        return "\n".join([heading, *(f"Note: {note}" for note in self.notes)])
+    def _document(self) -> Document:
+        chain = f"missing information {self.rate:.3f}, burn-in {self.burn_in}, spacing {self.spacing}"
+        heading = [self._title("under the normal model"), f"status {self.status}, {chain}"]
+        return Document(heading, {}, self.notes, figures=[self.plot] * bool(self._task.targets))
 
 
 def multiple_impute(data: Any, m: int = 20, *, seed: int = 0, columns: Columns = None) -> NormalImputations:

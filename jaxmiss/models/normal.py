@@ -14,9 +14,10 @@ from jaxmiss.kernels.missing.impute import regression_impute
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models import moments
 from jaxmiss.models.bootstrap import Resampler
-from jaxmiss.models.fit import MAX_ITERATIONS, EMFit, finite_trace, not_converged_note, status_label
+from jaxmiss.models.fit import MAX_ITERATIONS, EMFit, finite_trace, not_converged_note
 from jaxmiss.models.moments import MomentsFit, MomentTerms
 from jaxmiss.models.normal_model import SLIGHT_RIDGE, NormalData, ridge_note
+from jaxmiss.models.result import status_label
 from jaxmiss.report import fit_plots
 from jaxmiss.tables.frames import Columns, as_frame, numbers, pad_rows, select
 
@@ -43,8 +44,8 @@ class NormalFit(EMFit, MomentsFit):
         result[:, varies] = np.asarray(filled)[: len(frame)]
         return pd.DataFrame(result, index=frame.index, columns=list(self.columns))
 
-    def _panels(self) -> list[fit_plots.Panel]:
-        return [*super()._panels(), self._trace_panel()]
+    def _panels(self) -> dict[str, fit_plots.Panel]:
+        return super()._panels() | self._trace_panel()
 
 
 def _refit(x: Array, settings: tuple[Array, Ridge]) -> tuple[Array, Array]:

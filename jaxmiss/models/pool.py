@@ -10,12 +10,11 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError, listing
-from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.contrasts import FormulaFit
 from jaxmiss.models.fit import Fit
 from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.pooled import PooledFit
-from jaxmiss.models.regression.result import LogisticFit
+from jaxmiss.models.result import worst
 
 STACKED_CELLS = 10_000_000
 
@@ -93,8 +92,7 @@ def stacked(parts: list[Hypotheses]) -> Hypotheses:
 def _is_log_odds(fit: Any) -> bool:
     model = getattr(fit, "model", None)
     link = getattr(getattr(model, "family", None), "link", None)
-    own = isinstance(fit, LogisticFit) or getattr(fit, "link", None) == "logit"
-    return own or "Logit" in (type(model).__name__, type(link).__name__)
+    return getattr(fit, "_log_odds", False) or "Logit" in (type(model).__name__, type(link).__name__)
 
 
 def _flat(fit: Any) -> tuple[pd.Series, Any]:
@@ -155,7 +153,7 @@ def pool_fits(fits: Iterable[Any]) -> tuple[PooledFit, list[str]]:
         np.array(estimates),
         within / m,
         np.mean(dfs, axis=0),
-        status=max(["ok", *statuses], key=lambda label: Status[label.upper()]),
+        status=worst(*statuses).label,
         notes=tuple(notes.values()),
         nobs=None if nobs is None else int(nobs),
         _log_odds=_is_log_odds(fit),

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,9 @@ import pandas as pd
 
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.missing import pooling
-from jaxmiss.models.contrasts import FormulaFit, wald
+from jaxmiss.models.contrasts import FormulaFit, odds_ratios, wald
+from jaxmiss.models.fit import Fit
 from jaxmiss.models.hypotheses import Hypotheses
-from jaxmiss.models.regression.result import odds_ratios
 from jaxmiss.report import fit_plots
 from jaxmiss.tables.formula.design import Design
 from jaxmiss.tables.formula.model_frame import Column
@@ -53,7 +52,6 @@ class PooledFit(FormulaFit):
     _df_complete: np.ndarray  # (k,)
     _formula: Hypotheses | None = None
     _fits: Sequence[FormulaFit] = ()  # the fits themselves, if each contrast has degrees of freedom of its own
-    _log_odds: bool = False
     _components: pd.DataFrame | None = None
 
     @classmethod
@@ -99,10 +97,7 @@ class PooledFit(FormulaFit):
 
     def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
         """Each coefficient's odds ratio with its interval, p-value and fraction of missing information."""
-        if not self._log_odds:
-            raise InputError("Only a logistic model has odds ratios.")
-        table = self.tidy(alpha)
-        return odds_ratios(table).assign(fmi=table["fmi"])
+        return odds_ratios(self, self.tidy(alpha), ["fmi"])
 
     @property
     def _hypotheses(self) -> Hypotheses:
@@ -149,11 +144,8 @@ class PooledFit(FormulaFit):
     def _table(self) -> pd.DataFrame:
         return super()._table().drop(columns=["within", "between"])
 
-    def _more_tables(self) -> list[pd.DataFrame]:
-        return [self.components] if hasattr(self, "components") else []
+    def _more_tables(self) -> dict[str, pd.DataFrame]:
+        return {} if self._components is None else {"Components": self.components}
 
-    def _panels(self) -> list[fit_plots.Panel]:
-        table = self.tidy()
-        if "Intercept" not in table.index or len(table) == 1:
-            return super()._panels()
-        return [partial(fit_plots.forest, table=table.drop("Intercept"), zero=True)]
+    def _forest(self) -> fit_plots.Panel:
+        return super()._forest() if "Intercept" in self.terms else Fit._forest(self)

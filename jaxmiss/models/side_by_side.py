@@ -10,22 +10,28 @@ import pandas as pd
 from jaxmiss.errors import InputError
 from jaxmiss.models.analyses import REGRESSIONS, formula_columns, is_bayes, parsed
 from jaxmiss.models.chained.clusters import Clusters
+from jaxmiss.models.contrasts import odds_ratios
 from jaxmiss.models.fit import Fit
 from jaxmiss.models.pooled import PooledFit
-from jaxmiss.models.regression.result import odds_ratios
-from jaxmiss.report import imputation_plots, text
+from jaxmiss.models.result import Result
+from jaxmiss.report import imputation_plots
+from jaxmiss.report.document import Document
 
 LABELS = {"complete_case": "Complete cases", "imputed": "Imputed", "likelihood": "Likelihood"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
-    """`fits` holds the ``"complete_case"``, ``"imputed"`` and ``"likelihood"`` fits, less any that a note explains."""
+class Comparison(Result):
+    """`fits` holds the ``"complete_case"``, ``"imputed"`` and ``"likelihood"`` fits, less any that a note explains.
+
+    `status` is the imputed one's.
+    """
 
     formula: str
     fits: dict[str, Fit]
     notes: tuple[str, ...]
-    _log_odds: bool
+    status: str
+    _pooled: PooledFit
 
     def tidy(self, alpha: float = 0.05) -> pd.DataFrame:
         """One row per term and method, with the rows that the method used and its status."""
@@ -39,29 +45,19 @@ class Comparison:
 
     def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
         """`tidy` as odds ratios, for a logistic model."""
-        if not self._log_odds:
-            raise InputError("Only a logistic model has odds ratios.")
-        table = self.tidy(alpha)
-        return odds_ratios(table).assign(rows=table["rows"], status=table["status"])
+        return odds_ratios(self._pooled, self.tidy(alpha), ["rows", "status"])
 
     def plot(self) -> Any:
         """A matplotlib forest plot, of odds ratios for a logistic model."""
         terms = list(self.fits["imputed"].terms)
         tables = {f"{LABELS[method]} ({fit.nobs:,} rows)": fit.tidy() for method, fit in self.fits.items()}
         slopes = [term for term in terms if term != "Intercept"] or terms
-        return imputation_plots.side_by_side(self.formula, tables, slopes, self._log_odds)
+        return imputation_plots.side_by_side(self.formula, tables, slopes, self._pooled._log_odds)
 
-    def _heading(self) -> list[str]:
-        return [self.formula, *(f"{method}: {fit.nobs} rows, status {fit.status}" for method, fit in self.fits.items())]
-
-    def _table(self) -> pd.DataFrame:
-        return self.tidy().drop(columns=["statistic", "df", "rows", "status"])
-
-    def __repr__(self) -> str:
-        return text.as_text(self._heading(), self._table(), self.notes)
-
-    def _repr_html_(self) -> str:
-        return text.as_html(self._heading(), self._table(), self.notes)
+    def _document(self) -> Document:
+        lines = [f"{method}: {fit.nobs} rows, status {fit.status}" for method, fit in self.fits.items()]
+        tables = {"Estimates": self.tidy().drop(columns=["statistic", "df", "rows", "status"])}
+        return Document([self.formula, *lines], tables, self.notes, self._pooled._document().facts, [self.plot])
 
 
 def compare(
@@ -97,4 +93,4 @@ def compare(
         for note in fit.notes
     }
     notes += [note if len(methods) == len(fits) else f"({', '.join(methods)}) {note}" for note, methods in said.items()]
-    return Comparison(written, fits, tuple(notes), pooled._log_odds)
+    return Comparison(written, fits, tuple(notes), pooled.status, pooled)

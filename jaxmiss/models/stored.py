@@ -10,6 +10,7 @@ import pandas as pd
 from jaxmiss.errors import InputError, listing
 from jaxmiss.models.congeniality import Scope
 from jaxmiss.models.imputations import LONG_COLUMNS, Imputations
+from jaxmiss.report.document import Document
 from jaxmiss.tables.frames import as_frame, numbers
 
 
@@ -33,8 +34,9 @@ class StoredImputations(Imputations):
         gaps = self._long.isna().to_numpy(bool)[self._rows]
         return frozenset(self._long.columns[(gaps != gaps[0]).any((0, 1))])
 
-    def __repr__(self) -> str:
-        return f"{len(self)} stored imputations of {len(self._frame)} rows, in {listing(self._long)}"
+    def _document(self) -> Document:
+        figures = [self.plot] * bool(self._long.shape[1])
+        return Document([self._title(f"from a long table, in {listing(self._long)}")], {}, self.notes, figures=figures)
 
 
 def from_long(data: Any) -> StoredImputations:

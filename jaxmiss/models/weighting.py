@@ -16,8 +16,8 @@ from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models import moments
 from jaxmiss.models.bootstrap import Resampler
 from jaxmiss.models.deletion import complete_rows
-from jaxmiss.models.fit import status_label
 from jaxmiss.models.moments import MomentsFit, MomentTerms
+from jaxmiss.models.result import status_label
 from jaxmiss.tables import frames
 from jaxmiss.tables.frames import Columns, as_frame, kind, pad_rows, select
 

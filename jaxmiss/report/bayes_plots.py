@@ -5,24 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.report.fit_plots import INK, Panel, literal
+from jaxmiss.report.fit_plots import INK, literal
 
 MOST_POINTS = 5000  # the likeliest outliers are always among them
-
-
-def grid(title: str, panels: list[Panel], columns: int, height: float) -> Any:
-    """A pyplot figure with the panels in rows."""
-    from matplotlib import pyplot
-
-    columns = min(columns, len(panels))
-    rows = -(-len(panels) // columns)
-    figure = pyplot.figure(figsize=(max(5.2 * columns, 7), height * rows + 0.4), layout="constrained")
-    for place, panel in enumerate(panels, 1):
-        ax = figure.add_subplot(rows, columns, place)
-        ax.spines[["top", "right"]].set_visible(False)
-        panel(ax)
-    figure.suptitle(literal(title))
-    return figure
 
 
 def _shown(chance: np.ndarray) -> np.ndarray:

@@ -37,7 +37,9 @@ class Document:
     facts: dict[str, Any] = field(default_factory=dict)
     figures: Sequence[Callable[..., Any]] = ()
 
-    def _parts(self, render: Callable[[Sequence[str], pd.DataFrame, Sequence[str]], str]) -> list[str]:
+    def _parts(self, render: Callable[[Sequence[str], pd.DataFrame | None, Sequence[str]], str]) -> list[str]:
+        if not self.tables:
+            return [render(self.heading, None, self.notes)]
         last = len(self.tables) - 1
         return [
             render([title] if j else self.heading, table, self.notes if j == last else ())

@@ -11,6 +11,7 @@ from jaxmiss.report.fonts import with_fallback_fonts
 Panel = Callable[[Any], None]
 INK = "#0072b2"
 MOST_TERMS = 60
+UNLIKE = 25  # a ratio of coefficients' sizes at which the smaller is no more than a dot
 
 
 def literal(text: Any) -> str:
@@ -46,6 +47,22 @@ def forest(ax: Any, table: pd.DataFrame, label: str = "Estimate and 95% interval
     ax.grid(axis="x", color="0.9")
     if zero:
         ax.axvline(0, color="0.4", linewidth=0.8)
+
+
+def slopes(ax: Any, table: pd.DataFrame) -> None:
+    """A `forest` of coefficients. Where their units would make some vanish, each has its own scale and its figures."""
+    figures = table[["estimate", "conf_low", "conf_high"]].iloc[:MOST_TERMS]
+    reach = figures.abs().max(axis=1)
+    if not reach.max() > UNLIKE * reach[reach > 0].min():
+        return forest(ax, table, zero=True)
+    scaled = table[figures.columns].div(table[figures.columns].abs().max(axis=1), axis=0)
+    forest(ax, scaled, "Estimate and 95% interval, each on its own scale", zero=True)
+    labels = ["" if np.isnan(row).any() else "{:.3g} ({:.3g}, {:.3g})".format(*row) for row in figures.to_numpy()]
+    right = ax.secondary_yaxis("right")
+    right.set_yticks(range(len(labels)), labels, fontsize=8)
+    right.tick_params(length=0)
+    right.spines[:].set_visible(False)
+    ax.set_xticks([0])
 
 
 def profiles(ax: Any, table: pd.DataFrame, labels: pd.DataFrame, zero: bool) -> None:

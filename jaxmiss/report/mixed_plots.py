@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.report.fit_plots import INK, Panel, correlations, forest, literal
+from jaxmiss.report.fit_plots import INK, Panel, correlations, literal
 
 MOST_POINTS = 5000
 MOST_LABELS = 40
@@ -100,13 +100,8 @@ def _scatter(fit: Any, transform: Callable[[pd.Series], pd.Series], label: str, 
     return [partial(against_fitted, fitted=fit.fittedvalues, values=values, label=label, centre=centre)]
 
 
-def _coefficients(fit: Any, _: str | None) -> list[Panel]:
-    table = fit.tidy()
-    return [partial(forest, table=table.drop("Intercept", errors="ignore") if len(table) > 1 else table, zero=True)]
-
-
 KINDS: dict[str, Callable[[Any, str | None], list[Panel]]] = {
-    "coefficients": _coefficients,
+    "coefficients": lambda fit, _: [fit._forest()],
     "residuals": lambda fit, _: _scatter(fit, lambda r: r, "Normalized residual", 0.0),
     "scale": lambda fit, _: _scatter(fit, lambda r: r.abs() ** 0.5, "Root of |normalized residual|", 0.822),
     "qq": lambda fit, _: [partial(quantiles, values=fit.residuals("normalized"), label="Normalized residual")],

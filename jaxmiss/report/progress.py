@@ -1,8 +1,13 @@
 """A progress bar on standard error."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+
+from jaxmiss.errors import check_flag
+
+PATIENCE = 1.0  # seconds
 
 
 def is_watched() -> bool:
@@ -27,3 +32,22 @@ def progress_bar(label: str, total: int, done: int, show: bool) -> Iterator[Call
     with progress.Progress(f"{label:10}", *columns, console=Console(stderr=True), refresh_per_second=4) as bar:
         task = bar.add_task(label, total=total, completed=done)
         yield lambda count: bar.advance(task, count)
+
+
+@contextmanager
+def long_work(label: str, total: int, progress: bool | None) -> Iterator[Callable[[int], None]]:
+    """A `progress_bar` that appears once the work has outlasted its first step, which compiles, by `PATIENCE`."""
+    show = is_watched() if progress is None else check_flag("progress", progress)
+    done, first, bar = 0, 0.0, None
+
+    def advance(count: int) -> None:
+        nonlocal done, first, bar
+        first = first or time.monotonic()
+        if show and bar is None and time.monotonic() - first >= PATIENCE:
+            bar = stack.enter_context(progress_bar(label, total, done, True))
+        done += count
+        if bar:
+            bar(count)
+
+    with ExitStack() as stack:
+        yield advance

@@ -21,19 +21,20 @@ def _unnamed(table: pd.DataFrame) -> pd.DataFrame:
     return table.rename_axis([None] * table.index.nlevels)
 
 
-def as_text(heading: Iterable[str], table: pd.DataFrame, notes: Iterable[str]) -> str:
+def as_text(heading: Iterable[str], table: pd.DataFrame | None, notes: Iterable[str]) -> str:
     """A heading, a table and notes, for a terminal."""
-    with pd.option_context("display.unicode.east_asian_width", True):
-        body = _unnamed(table).to_string(float_format=number, na_rep="")
-    remarks = [f"Note: {note}" for note in notes]
-    return "\n".join([*heading, "", body, *(["", *remarks] if remarks else [])]).translate(_CONTROLS)
+    lines, remarks = list(heading), [f"Note: {note}" for note in notes]
+    if table is not None:
+        with pd.option_context("display.unicode.east_asian_width", True):
+            lines += ["", _unnamed(table).to_string(float_format=number, na_rep=""), *[""] * bool(remarks)]
+    return "\n".join(lines + remarks).translate(_CONTROLS)
 
 
-def as_html(heading: Iterable[str], table: pd.DataFrame, notes: Iterable[str]) -> str:
+def as_html(heading: Iterable[str], table: pd.DataFrame | None, notes: Iterable[str]) -> str:
     """A heading, a table and notes, for a notebook."""
     top = "<br>".join(escape(line) for line in heading)
     remarks = "".join(f"<li>{escape(note)}</li>" for note in notes)
-    body = _unnamed(table).to_html(float_format=number, na_rep="", escape=True, border=0)
+    body = "" if table is None else _unnamed(table).to_html(float_format=number, na_rep="", escape=True, border=0)
     return f"<div><p>{top}</p>{body}<ul>{remarks}</ul></div>"
 
 

@@ -16,7 +16,7 @@ from jaxmiss.kernels.trials import shared
 from jaxmiss.kernels.trials.reference_based import LANES, patterns, reference_based
 from jaxmiss.kernels.trials.refits import Mmrm
 from jaxmiss.kernels.trials.strategies import STRATEGIES, Groups
-from jaxmiss.models.trials.shared import read_association
+from jaxmiss.models.trials.association import read_association
 from jaxmiss.study.longitudinal import ARM, BASE
 from jaxmiss.study.method import Design, Method, Sample
 from jaxmiss.study.mixed_methods import LMM, LongFormula, long_formula, trial_of

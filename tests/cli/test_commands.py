@@ -68,7 +68,7 @@ def test_fit_by_likelihood_and_side_by_side(data, tmp_path):
     assert "<td>likelihood</td>" in (tmp_path / "fit.html").read_text("utf-8")
     assert "Odds ratios" in run("fit logistic 'I(Temp > 80) ~ Wind' air.csv --event 0").stdout
     data.assign(windy=data["Wind"] > 9).to_csv("split.csv", index=False)
-    assert "separate the outcomes" in run("fit logistic 'windy ~ Wind' split.csv", 3).stderr
+    assert "separates the outcomes" in run("fit logistic 'windy ~ Wind' split.csv", 3).stderr
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ from jaxmiss.models.bayes.options import ERRORS, check_has_mode, model_and_prior
 from jaxmiss.models.bayes.places import Time
 from jaxmiss.models.bayes.result import BayesFit, ModeFit
 from jaxmiss.models.bootstrap import Resampler
-from jaxmiss.models.fit import status_label
 from jaxmiss.models.hypotheses import categories
+from jaxmiss.models.result import status_label
 from jaxmiss.tables.formula.grouped import grouped_formula
 from jaxmiss.tables.frames import Columns, as_frame, select, with_text_names
 
@@ -156,6 +156,7 @@ def _shared_fields(encoded: Encoded, priors: Priors, mode: bool) -> dict[str, An
         f"with {errors}",
         "terms": encoded.terms,
         "nobs": encoded.scored,
+        "formula": encoded.formula.text,
         "errors": model.errors,
         "_encoded": encoded,
         "_resampler": resampler,
@@ -237,6 +238,7 @@ def bayes(
     sigma_prior: tuple[float, float] | None = None,
     s_prior: tuple[float, float] = (1, 1),
     gamma_prior: tuple[float, float] = (100, 100),
+    progress: bool | None = None,
 ) -> Any:
     """Bayesian regression that ignores outliers in the response, and uses rows with gaps.
 
@@ -251,7 +253,8 @@ def bayes(
     rate for its square; `s_prior` is a beta distribution's parameters, and `gamma_prior` a gamma's shape and rate.
 
     Each chain keeps `draws` draws: by default from 1,000 to 10,000, until R-hat is at most 1.01 and the effective
-    sample size at least 400. The result is a `BayesFit`, or with ``method="mode"`` a `ModeFit`.
+    sample size at least 400. The result is a `BayesFit`, or with ``method="mode"`` a `ModeFit`. `progress` shows a
+    bar on long work; by default, in a terminal or notebook.
     """
     check_choice("correlation", correlation, CORRELATIONS)
     check_choice("method", method, ("gibbs", "mode"))
@@ -281,4 +284,4 @@ def bayes(
     priors = priors._replace(least_sigma=_least_sigma(encoded))
     if method == "mode":
         return _mode(encoded, priors)
-    return _posterior(encoded, priors, posterior.sample(encoded, priors, *lengths))
+    return _posterior(encoded, priors, posterior.sample(encoded, priors, *lengths, progress))

@@ -17,6 +17,7 @@ from jaxmiss.kernels.bayes.problem import Priors
 from jaxmiss.kernels.numerics.linalg import LAPACK_STACKS_ABOVE
 from jaxmiss.models.bayes import far_groups
 from jaxmiss.models.bayes.encoding import Encoded
+from jaxmiss.report.progress import long_work
 
 LARGE = 8192  # cells of the model matrix
 FIRST_DRAWS, MOST_DRAWS = 1000, 10_000
@@ -140,39 +141,43 @@ class _Chains:
         self.states, self.done = [result[0] for result in results], self.done + self.segment
         return [result[1:] for result in results]
 
-    def warm_up(self) -> None:
+    def warm_up(self, progress: bool | None) -> None:
         """Chains that `far_groups` moves warm up for as long again."""
         length = self.first
-        with self._limits():
+        with self._limits(), long_work("Warm-up", length, progress) as advance:
             while self.done < self.first:
                 self._sweep()
+                advance(self.segment * (self.done <= length))
                 if self.done == length and self.model.groups and self.model.errors != "normal":
                     problem, self.states = jax.device_get(self.problem), jax.tree.map(np.array, self.states)
                     moved = [far_groups.release(self.model, problem, chains.state) for chains in self.states]
                     if any(moved):
                         self.first, self.counted = self.first + length, self.counted + length
 
-    def run(self, draws: int) -> Any:
+    def run(self, draws: int, progress: bool | None) -> Any:
         """Go on until there are that many draws, and return their `sampler.Parameters`."""
-        with self._limits():
-            while self.done < self.first + draws:
+        with self._limits(), long_work("Draws", self.first + draws - self.done, progress) as advance:
+            while (left := self.first + draws - self.done) > 0:
                 drawn, snapped = _joined(self._sweep(), 0)
                 self.snapshots += [snapped] * (len(self.kept) % self.spacing == 0)
                 self.kept.append(drawn)
+                advance(min(left, self.segment))
                 if len(self.snapshots) * self.segment == 2 * FIRST_DRAWS:  # a long run keeps no more than a short one
                     self.snapshots, self.spacing = self.snapshots[::2], 2 * self.spacing
         return jax.tree.map(lambda a: a[:, :draws], _joined(self.kept, 1))
 
 
-def sample(encoded: Encoded, priors: Priors, seed: int, chains: int, warmup: int, draws: int | None) -> Run:
+def sample(
+    encoded: Encoded, priors: Priors, seed: int, chains: int, warmup: int, draws: int | None, progress: bool | None
+) -> Run:
     """`draws` per chain, or if that is None as many as R-hat and the effective sample size call for."""
     width = len(encoded.terms) + 4 + sum(len(factor.names) ** 2 for factor in encoded.factors)
     if chains * (draws or MOST_DRAWS) * width > MAX_VALUES:
         raise InputError(f"chains x draws x {width} parameters exceeds the limit of {MAX_VALUES:,} values.")
     running, goal = _Chains(encoded, priors, seed, chains, warmup, draws or MOST_DRAWS), draws or FIRST_DRAWS
-    running.warm_up()
+    running.warm_up(progress)
     while True:
-        whole = running.run(goal)
+        whole = running.run(goal, progress)
         named = components(encoded, priors, whole)
         found = mixing([*np.moveaxis(whole.beta, -1, 0), *named.values()])
         mixed = not ((found.r_hat > WANTED_R_HAT) | (found.ess < WANTED_ESS)).any()

@@ -33,6 +33,7 @@ def summarise(draws: np.ndarray, index: Any, alpha: float = 0.05) -> pd.DataFram
 class RobustFit(FormulaFit):
     """What the posterior and its mode have in common. `params` holds the regression coefficients."""
 
+    formula: str
     errors: str
     _encoded: Encoded
     _outlying: np.ndarray  # of the rows used
@@ -123,11 +124,9 @@ class RobustFit(FormulaFit):
         line = pd.DataFrame({"prediction": [x.min(), x.max()]}, index=[x.min(), x.max()])
         return partial(bayes_plots.curve, x=x, y=y, chance=chance, band=line)
 
-    def _panels(self) -> list[fit_plots.Panel]:
-        table = self.tidy()
-        slopes = table.drop("Intercept", errors="ignore") if len(table) > 1 else table
+    def _panels(self) -> dict[str, fit_plots.Panel]:
         outliers = partial(bayes_plots.outliers, chance=self.outlier_probability)
-        return [self._fit_panel(), outliers, partial(fit_plots.forest, table=slopes, zero=len(table) > 1)]
+        return {"fit": self._fit_panel(), "outliers": outliers, **super()._panels()}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -187,9 +186,14 @@ class BayesFit(RobustFit):
         values = np.column_stack([self._beta, *(values.ravel() for values in self._run.draws.values())])
         return pd.DataFrame(values, index=index, columns=self._names)
 
+    @property
+    def groups(self) -> dict[str, int]:
+        """The number of groups of each grouping."""
+        return {factor.grouping.name: factor.grouping.count for factor in self._encoded.factors}
+
     def effect_intervals(self, grouping: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """The posterior of each group's random effects. `grouping` defaults to the formula's first."""
-        names = [factor.grouping.name for factor in self._encoded.factors]
+        names = list(self.groups)
         if not names:
             raise InputError("This fit has no random effects. Add some to the formula, as in (1 | id).")
         check_choice("grouping", grouping or names[0], names)
@@ -247,11 +251,11 @@ class BayesFit(RobustFit):
         table = pd.DataFrame(values.T, index=index, columns=["prediction", "low", "high"])
         return table.assign(interval=f"{100 * (1 - alpha):g}%, {label}")
 
-    def bootstrap(self, n: int = 1000, seed: int = 0) -> pd.DataFrame:
+    def bootstrap(self, n: int = 1000, seed: int = 0, *, progress: bool | None = None) -> pd.DataFrame:
         """The posterior means of a short chain on each of `n` resamples of the rows."""
         if self._resampler is None:
             raise InputError("Rows that share a latent effect cannot be resampled. Use the posterior's .draws.")
-        return super().bootstrap(n, seed)
+        return super().bootstrap(n, seed, progress=progress)
 
     def to_arviz(self) -> Any:
         """The draws and the observed response, as ArviZ's ``InferenceData`` (from ArviZ 1 on, a ``DataTree``)."""
@@ -270,7 +274,7 @@ class BayesFit(RobustFit):
         return arviz.from_dict(**groups, **names) if old else arviz.from_dict(groups, **names)
 
     def _facts(self) -> dict[str, Any]:
-        groups = {f"groups of {f.grouping.name}": f.grouping.count for f in self._encoded.factors}
+        groups = {f"groups of {name}": count for name, count in self.groups.items()}
         return {"rows": self.nobs, **groups, "chains": self._run.beta.shape[0], "draws each": self._run.beta.shape[1]}
 
     def _table(self) -> pd.DataFrame:
@@ -289,23 +293,16 @@ class BayesFit(RobustFit):
         title = f"{remark}{name}: R-hat {mixing.r_hat[position]:.3f}, ESS {mixing.ess[position]:.0f}"
         return partial(bayes_plots.trace, draws=self._series_of(position), title=title)
 
-    def _panels(self) -> list[fit_plots.Panel]:
-        panels = [
-            *super()._panels(),
-            self._trace(int(np.nan_to_num(self._run.mixing.ess, nan=np.inf).argmin()), "Slowest, "),
-        ]
+    def _panels(self) -> dict[str, fit_plots.Panel]:
+        slowest = int(np.nan_to_num(self._run.mixing.ess, nan=np.inf).argmin())
+        panels = super()._panels() | {"trace": self._trace(slowest, "Slowest, ")}
         if self._encoded.places and self._encoded.places[0].kind != "level":
-            panels.append(partial(bayes_plots.surface, effect=self.spatial_effect()["estimate"]))
+            panels["spatial"] = partial(bayes_plots.surface, effect=self.spatial_effect()["estimate"])
         return panels
-
-    def plot(self) -> Any:
-        """The fit, the outlier probabilities, the coefficients, the slowest trace, and any spatial effect."""
-        panels = self._panels()
-        return bayes_plots.grid(self.title, panels, columns=2 if len(panels) == 4 else 3, height=3.8)
 
     def plot_traces(self, terms: Columns = None) -> Any:
         """The chains of the named coefficients and components; by default of all, or the 24 that mix most slowly."""
         names = self._names
         slowest = sorted(np.argsort(self._run.mixing.ess)[: min(24, np.isfinite(self._run.mixing.ess).sum())])
         chosen = slowest if terms is None else [names.index(str(name)) for name in select(names, terms, "term")]
-        return bayes_plots.grid(self.title, list(map(self._trace, chosen)), columns=3, height=1.9)
+        return fit_plots.figure(self.title, map(self._trace, chosen), 2.1)

@@ -9,8 +9,8 @@ from jaxmiss.models.chained.imputer import Imputer, Options
 from jaxmiss.models.chained.log import event_table, judge
 from jaxmiss.models.chained.problem import Problem
 from jaxmiss.models.chained.result import ChainedImputations
-from jaxmiss.models.fit import status_label
 from jaxmiss.models.imputations import MAX_IMPUTATIONS
+from jaxmiss.models.result import status_label
 from jaxmiss.tables.frames import Columns, as_frame
 
 MAX_ITERATIONS = 1000

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, listing
+from jaxmiss.errors import InputError, counted, listing
 from jaxmiss.models.chained import convergence, running
 from jaxmiss.models.chained.log import event_table, judge
 from jaxmiss.models.chained.problem import Problem
@@ -143,7 +143,7 @@ class ChainedImputations(Imputations):
         return replace(self, _frame=new, events=events, _problem=both, _chains=chains)
 
     def _document(self) -> Document:
-        title = f"{len(self)} imputations of {len(self._frame):,} rows by chained equations"
+        title = self._title("by chained equations")
         models = self.models
         tables = {
             "Models": models.assign(predictors=models["predictors"].map(len), rhat=self.rhat.max(axis=1).round(2))
@@ -157,14 +157,5 @@ class ChainedImputations(Imputations):
             "iterations": self.iterations,
         }
         figures = [self.plot, self.plot_trace] if self.iterations else []
-        return Document([title, f"status {self.status}, {self.iterations} sweeps"], tables, self.notes, facts, figures)
-
-    def to_html(self) -> str:
-        """A page with the models, the events and the plots, which needs no other file."""
-        return self._document().html()
-
-    def __repr__(self) -> str:
-        return self._document().text()
-
-    def _repr_html_(self) -> str:
-        return self._document().fragment()
+        heading = [title, f"status {self.status}, {counted(self.iterations, 'sweep')}"]
+        return Document(heading, tables, self.notes, facts, figures)

@@ -14,12 +14,11 @@ from jaxmiss.kernels.missing.chained.plan import Plan
 from jaxmiss.models.chained.convergence import drifting
 from jaxmiss.models.chained.problem import Problem
 from jaxmiss.models.imputations import check_draws
-from jaxmiss.report.progress import is_watched, progress_bar
+from jaxmiss.report.progress import long_work
 from jaxmiss.tables.frames import pad_rows
 
 ROUND, MOST_ROUNDS = 10, 10
-# Cells of the table times visits: in one chain, too few to repay optimising; and in all, enough for a progress bar.
-HASTY_WORK, LONG_WORK = 4e6, 3e8
+HASTY_WORK = 4e6  # cells of the table times visits in one chain, too few to repay optimising
 
 
 @dataclass(frozen=True)
@@ -65,22 +64,13 @@ def run(problem: Problem, effort: Effort, start: np.ndarray | None = None, round
     cells = pad_rows(columns * table.x.shape[1] + rows, table.x.size)
     size = table.x.shape[1] * (len(settings.owner) + p)
     work = size * len(problem.visits) * plan.iterations
-    show = work * m > LONG_WORK and (is_watched() if effort.progress is None else effort.progress)
     traces, events, involved = [], [], np.zeros(settings.visits.predictors.shape, bool)
     for number in range(1 if effort.iterations else rounds):
         label = f"Sweeps {number * plan.iterations + 1}-{(number + 1) * plan.iterations}"
         key = stream("mice", effort.seed, number, problem.n > problem.trained)
-        with progress_bar(label, m, 0, show) as advance:
-            chain = over_items(
-                _Round(plan),
-                partial(_padded, draws),
-                (settings, table, cells),
-                m,
-                key,
-                32 * size,
-                advance,
-                work < HASTY_WORK,
-            )
+        starts, shared = partial(_padded, draws), (settings, table, cells)
+        with long_work(label, m, effort.progress) as advance:
+            chain = over_items(_Round(plan), starts, shared, m, key, 32 * size, advance, work < HASTY_WORK)
         draws, involved = chain.values[:, : len(rows)], involved | chain.involved.any(0)
         traces.append(chain.trace)
         events.append(chain.events)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from jaxmiss.errors import InputError, check_choice, check_integer, counted, listing, warn
+from jaxmiss.errors import InputError, check_choice, check_integer, counted, listing
 from jaxmiss.kernels.integrated.families import FAMILIES
 from jaxmiss.kernels.numerics.status import Status
+from jaxmiss.models.bootstrap import refitted
 from jaxmiss.models.fit import MAX_ITERATIONS
 from jaxmiss.models.hypothesis import TestResult
 from jaxmiss.models.integrated import prediction, simulation
@@ -37,14 +37,6 @@ class GeneralisedMixedFit(IntegratedMixedFit):
     def _model(self) -> str:
         return f"{self.formula} [{self.link if self.family == 'binomial' else self.family}]"
 
-    def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Each coefficient's odds ratio within a group, with its interval and p-value."""
-        from jaxmiss.models.regression.result import odds_ratios  # slow to import
-
-        if self.link != "logit":
-            raise InputError("Only a logistic model has odds ratios.")
-        return odds_ratios(self.tidy(alpha))
-
     def overdispersion(self, n: int = 500, seed: int = 0) -> TestResult:
         """Whether the counts vary more than the model allows, by a parametric bootstrap with `n` refits.
 
@@ -56,9 +48,7 @@ class GeneralisedMixedFit(IntegratedMixedFit):
             raise InputError("A binary response cannot be overdispersed: its mean fixes its variance.")
         weight = 1.0 if problem.data.weight is None else problem.data.weight
         observed = np.sum(weight * self.residuals("pearson").to_numpy()[problem.data.used] ** 2)
-        draws, failed = simulation.resampler(problem, self._fitted, "pearson").run(n, seed)
-        if failed:
-            warn(f"{failed} of {n} bootstrap refits failed, and are left out.")
+        draws = refitted(simulation.resampler(problem, self._fitted, "pearson"), n, seed)
         draws = draws[np.isfinite(draws)]
         expected = float(draws.mean()) if len(draws) else np.nan
         pvalue = (1 + (draws >= observed).sum()) / (1 + len(draws)) if len(draws) else np.nan
@@ -193,4 +183,5 @@ def glmm(
     kind = "mixed model" if dataset.terms else "model"
     title = f"Generalised linear {kind} ({family.replace('_', ' ')}, {link}){method_name(problem, estimate)}"
     fields = labelled(problem, estimate, status, notes + advice)
+    fields["_log_odds"] = link == "logit"
     return GeneralisedMixedFit(title=title, family=family, link=link, event=response.event, **fields)

@@ -102,8 +102,8 @@ class NonlinearMixedFit(IntegratedMixedFit):
     def _burn_in(self) -> int:
         return BURN_IN
 
-    def _more_tables(self) -> list[pd.DataFrame]:
-        return [*super()._more_tables(), *[self.typical()] * any(self._problem.stated.logged)]
+    def _more_tables(self) -> dict[str, pd.DataFrame]:
+        return super()._more_tables() | ({"Parameters": self.typical()} if any(self._problem.stated.logged) else {})
 
 
 def _saem(model: NLMM, chains: int, sweeps: int, key: Array, rows: Any, start: Any, tolerance: Any, rule: Any) -> Any:

@@ -1,7 +1,7 @@
 """What the fits of generalised and nonlinear mixed models share."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,11 @@ from jaxmiss.errors import check_between, check_choice
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models import mixed
 from jaxmiss.models.aliasing import with_aliased
-from jaxmiss.models.fit import status_label
 from jaxmiss.models.integrated import prediction, simulation
 from jaxmiss.models.integrated.problem import Estimate, Problem
 from jaxmiss.models.mixed.grouped_fit import GroupedFit, boundary_note
-from jaxmiss.report import fit_plots, integrated_plots
+from jaxmiss.models.result import status_label
+from jaxmiss.report import integrated_plots
 from jaxmiss.report.integrated_plots import Simulated
 from jaxmiss.tables.frames import Columns, select, with_text_names
 
@@ -72,8 +72,7 @@ class IntegratedMixedFit(GroupedFit):
             centre = np.where(known, predictor.centre(average=average), np.nan)
             if interval is None:
                 return pd.Series(mean(centre), frame.index, name="prediction")
-            valid = Status[self.status.upper()] <= Status.UNRELIABLE
-            error = np.sqrt(predictor.variance(self._equations, average)) if valid else np.nan
+            error = np.sqrt(predictor.variance(self._equations, average)) if self._valid else np.nan
             half = error * ndtri(1 - check_between("alpha", alpha, 0, 1) / 2)
             spread = (mean(centre + 1e-4 * error) - mean(centre - 1e-4 * error)) / 2e-4
             limits = {"conf_low": mean(centre - half), "conf_high": mean(centre + half)}
@@ -130,15 +129,13 @@ class IntegratedMixedFit(GroupedFit):
             *["effects_qq", "caterpillar"] * bool(self.groups),
         ]
 
-    def _panels(self) -> list[fit_plots.Panel]:
-        return integrated_plots.overview(self, self._kinds)
-
     def plot(self, kind: str | None = None, grouping: str | None = None) -> Any:
         """A figure of the diagnostics together, or of one `kind`: ``"coefficients"``, ``"qq"``, ``"residuals"``,
         ``"effects_qq"`` or ``"caterpillar"``; for counts, ``"counts"``; for a nonlinear model, ``"curves"``,
         ``"predictive"`` or ``"pearson"``; and after SAEM, ``"trace"``.
         """
-        return self._plot({name: integrated_plots.KINDS[name] for name in self._kinds}, kind, grouping)
+        kinds = {name: integrated_plots.KINDS[name] for name in self._kinds}
+        return self._plot(partial(integrated_plots.overview, kinds=self._kinds), kinds, kind, grouping)
 
 
 def method_name(problem: Problem, estimate: Estimate) -> str:

@@ -86,8 +86,8 @@ class Bootstrap(NamedTuple):
     problem: Problem
     estimate: Estimate
 
-    def run(self, count: int, seed: int) -> tuple[np.ndarray, int]:
-        return resampler(self.problem, self.estimate).run(count, seed)
+    def run(self, count: int, seed: int, progress: bool | None) -> tuple[np.ndarray, int]:
+        return resampler(self.problem, self.estimate).run(count, seed, progress)
 
 
 def responses(problem: Problem, arranged: Arranged, estimate: Estimate, count: int, seed: int) -> np.ndarray:

@@ -9,13 +9,13 @@ from scipy.special import chdtrc
 
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models.fit import status_label
 from jaxmiss.models.hypothesis import TestResult
 from jaxmiss.models.mixed.conditioning import same_groups, spans
 from jaxmiss.models.mixed.grouped_fit import GroupedFit
 from jaxmiss.models.mixed.problem import Problem
 from jaxmiss.models.mixed.result import LinearMixedFit
-from jaxmiss.report import text
+from jaxmiss.models.result import Result, status_label
+from jaxmiss.report.document import Document
 from jaxmiss.tables.formula.grouped import parents
 
 SPECIAL_CASES = {
@@ -30,7 +30,7 @@ SPECIAL_CASES = {
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Result):
     """A `table` of the fits from the fewest parameters to the most, each tested against the last one nested in it."""
 
     title: str
@@ -38,9 +38,12 @@ class Comparison:
     status: str
     notes: tuple[str, ...]
 
-    def __repr__(self) -> str:
+    def tidy(self) -> pd.DataFrame:
+        return self.table.copy()
+
+    def _document(self) -> Document:
         shown = self.table.assign(**{name: self.table[name].map("{:.2f}".format) for name in ("llf", "aic", "bic")})
-        return text.as_text([self.title], shown, self.notes)
+        return Document([self.title], {"Models": shown}, self.notes)
 
 
 def _same_fixed(first: Problem, second: Problem) -> bool:

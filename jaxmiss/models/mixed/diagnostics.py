@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.special import chdtrc
 
 from jaxmiss.errors import InputError
-from jaxmiss.models.hypothesis import TestResult
+from jaxmiss.models.hypothesis import TestResult, chi_squared_test
 from jaxmiss.models.mixed.equations import Equations, Split, indicators, row_products
 from jaxmiss.tables.formula.grouped import Grouping, parents
 
@@ -108,4 +107,4 @@ def hausman(equations: Equations, fit: Any, status: str) -> TestResult:
         )
     statistic, df = float((score[used] ** 2 / variances[used]).sum() / equations.variance), int(used.sum())
     note = "A small p-value suggests that the random effects are correlated with the covariates."
-    return TestResult("Hausman's test", statistic, df, float(chdtrc(df, statistic)), status, (note,))
+    return chi_squared_test("Hausman's test", statistic, df, status, [note])

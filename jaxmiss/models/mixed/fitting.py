@@ -13,7 +13,7 @@ from jaxmiss.kernels.mixed.inference import DEGREES_OF_FREEDOM
 from jaxmiss.kernels.mixed.structures import BY_VISIT
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.aliasing import with_aliased
-from jaxmiss.models.fit import MAX_ITERATIONS, status_label
+from jaxmiss.models.fit import MAX_ITERATIONS
 from jaxmiss.models.mixed import simulation
 from jaxmiss.models.mixed.dataset import Dataset
 from jaxmiss.models.mixed.grouped_fit import boundary_note
@@ -22,6 +22,7 @@ from jaxmiss.models.mixed.problem import Estimate, Problem
 from jaxmiss.models.mixed.result import LinearMixedFit
 from jaxmiss.models.mixed.together import fit_together
 from jaxmiss.models.regression.response import encode_response
+from jaxmiss.models.result import status_label
 from jaxmiss.tables.formula.grouped import GroupedFormula, Grouping, grouped_formula
 from jaxmiss.tables.formula.lifting import STRUCTURES
 from jaxmiss.tables.frames import Columns, select, with_text_names

@@ -1,14 +1,15 @@
 """What the fits of linear, generalised and nonlinear mixed models share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_choice, listing, warn
+from jaxmiss.errors import InputError, check_choice, listing
 from jaxmiss.models import mixed
-from jaxmiss.models.bootstrap import Resampler
+from jaxmiss.models.bootstrap import Resampler, refitted
 from jaxmiss.models.contrasts import FormulaFit
 from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.hypothesis import TestResult
@@ -22,6 +23,11 @@ def boundary_note(names: list[str], values: np.ndarray) -> str:
     edge = listing(name for name, v in pairs if (abs(v) > 1 - 1e-6 if name.startswith("cor") else v == 0))
     where = f"{edge or 'a covariance matrix'} is at the edge of its range"
     return f"The estimate of {where}. The fit is valid, and a simpler model would fit as well."
+
+
+def component_table(names: list[str], values: Any, errors: Any) -> pd.DataFrame:
+    sd = np.sqrt(np.where([name.startswith("var") for name in names], values, np.nan))
+    return pd.DataFrame({"estimate": values, "std_error": errors, "sd": sd}, pd.Index(names, name="component"))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -60,21 +66,14 @@ class GroupedFit(FormulaFit):
     def components(self) -> pd.DataFrame:
         """The variances, each with its root `sd`, and the correlations. Weights divide a residual variance."""
         names, values = self._problem.component_names, self._estimate.components
-        correlation, variance = (np.array([name.startswith(kind) for name in names], bool) for kind in ("cor", "var"))
+        correlation = np.array([name.startswith("cor") for name in names], bool)
         edge = np.where(correlation, np.abs(values) > 1 - 1e-9, values == 0) | np.isnan(self._errors()).all()
-        columns = {
-            "estimate": values,
-            "std_error": np.where(edge, np.nan, self._estimate.errors),
-            "sd": np.sqrt(np.where(variance, values, np.nan)),
-        }
-        return pd.DataFrame(columns, pd.Index(names, name="component")).loc[self._problem.shown_components]
+        table = component_table(names, values, np.where(edge, np.nan, self._estimate.errors))
+        return table.loc[self._problem.shown_components]
 
     def _percentiles(self, resampler: Resampler, names: list[str], alpha: float, n: int, seed: int) -> np.ndarray:
         """The limits (names, 2) of a parametric bootstrap of the components."""
-        draws, failed = resampler.run(n, seed)
-        if failed:
-            warn(f"{failed} of {n} bootstrap refits failed, and are left out.")
-        table = pd.DataFrame(draws, columns=self._problem.component_names)[names]
+        table = pd.DataFrame(refitted(resampler, n, seed), columns=self._problem.component_names)[names]
         return table.quantile([alpha / 2, 1 - alpha / 2]).T.to_numpy()
 
     def _beside_components(self, names: list[str], limits: np.ndarray) -> pd.DataFrame:
@@ -136,13 +135,15 @@ class GroupedFit(FormulaFit):
         title, facts = super()._heading()
         return [title, self.formula, facts]
 
-    def _more_tables(self) -> list[pd.DataFrame]:
+    def _more_tables(self) -> dict[str, pd.DataFrame]:
         table = self.components
         shown = table if len(table) <= MOST_COMPONENTS else table.dropna(subset="sd").iloc[:MOST_COMPONENTS]
-        return [shown] * bool(len(table))
+        return {"Components": shown} if len(table) else {}
 
-    def _plot(self, kinds: dict[str, Any], kind: str | None, grouping: str | None) -> Any:
+    def _plot(
+        self, overview: Callable[[Any], Any], kinds: dict[str, Any], kind: str | None, grouping: str | None
+    ) -> Any:
         if kind is None:
-            return fit_plots.figure(self.title, self._panels())
+            return fit_plots.figure(self.title, overview(self))
         check_choice("kind of plot", kind, kinds)
         return fit_plots.figure(self.formula, kinds[kind](self, grouping))

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError, check_between, check_choice, check_flag, check_integer, warn
-from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models import mixed
 from jaxmiss.models.bootstrap import MAX_DRAWS
 from jaxmiss.models.hypothesis import TestResult
@@ -17,7 +16,7 @@ from jaxmiss.models.mixed.dataset import row_weights
 from jaxmiss.models.mixed.grouped_fit import GroupedFit
 from jaxmiss.models.mixed.inference import ClusterRobust, KenwardRoger, Satterthwaite
 from jaxmiss.models.mixed.problem import Estimate, Problem
-from jaxmiss.report import fit_plots, mixed_plots
+from jaxmiss.report import mixed_plots
 from jaxmiss.tables.frames import LARGEST, Columns, select, with_text_names
 
 
@@ -39,8 +38,8 @@ class LinearMixedFit(GroupedFit):
         return mixed.equations.Equations(self._problem, self._fitted.fit)
 
     def _combine(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
-        own, valid = matrix @ self._problem.basis.fixed, Status[self.status.upper()] <= Status.UNRELIABLE
-        cov = own @ self._inference.cov @ own.T * (1.0 if valid else np.nan)
+        own = matrix @ self._problem.basis.fixed
+        cov = own @ self._inference.cov @ own.T * (1.0 if self._valid else np.nan)
         return matrix @ self._estimates[self._problem.keep], cov, self._inference.df(own)
 
     def _joint(self, matrix: np.ndarray) -> tuple[float, float]:
@@ -222,11 +221,8 @@ class LinearMixedFit(GroupedFit):
         title, _, facts = super()._heading()
         return [f"{title}, with {self._inference.label}", self._model, facts]
 
-    def _panels(self) -> list[fit_plots.Panel]:
-        return mixed_plots.overview(self)
-
     def plot(self, kind: str | None = None, grouping: str | None = None) -> Any:
         """A figure of the diagnostics together, or of one `kind`: ``"coefficients"``, ``"residuals"``, ``"scale"``,
         ``"qq"``, ``"autocorrelation"``, ``"effects_qq"``, ``"caterpillar"`` or ``"influence"``.
         """
-        return self._plot(mixed_plots.KINDS, kind, grouping)
+        return self._plot(mixed_plots.overview, mixed_plots.KINDS, kind, grouping)

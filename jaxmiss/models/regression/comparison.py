@@ -11,10 +11,11 @@ import pandas as pd
 
 from jaxmiss.errors import InputError, check_choice
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models.fit import status_label
-from jaxmiss.models.hypothesis import TestResult
+from jaxmiss.models.fit import Fit
+from jaxmiss.models.hypothesis import TestResult, chi_squared_test
 from jaxmiss.models.regression.estimation import Estimation
-from jaxmiss.report import text
+from jaxmiss.models.result import Result, status_label, worst
+from jaxmiss.report.document import Document
 from jaxmiss.tables.formula.syntax import Term
 from jaxmiss.tables.frames import Columns, select
 
@@ -27,8 +28,8 @@ def _require_likelihood(estimation: Estimation) -> None:
 
 
 def lr_test(estimation: Estimation, llf: float, status: str, terms: Columns) -> TestResult:
-    from scipy.special import chdtrc
-
+    if isinstance(terms, Fit):
+        raise InputError("Name the terms to test, as in lr_test(['x', 'z']). The smaller model then keeps these rows.")
     _require_likelihood(estimation)
     columns, keep = estimation.encoding.columns, estimation.encoding.keep
     known = dict.fromkeys([*(column.term for column in columns), *(column.name for column in columns)])
@@ -40,23 +41,27 @@ def lr_test(estimation: Estimation, llf: float, status: str, terms: Columns) -> 
     restricted = estimation.kernel.fit(estimation.arrays._replace(keep=kept))
     statistic = max(0.0, 2 * (llf - float(restricted.llf)))
     notes = ["The statistic has Monte Carlo error; try another seed to see how much."] * (estimation.method == "saem")
-    worst = max(int(restricted.status), Status[status.upper()])
-    notes += ["One of the two fits is not a proper maximum."] * (worst > Status.BOUNDARY)
+    code = max(int(restricted.status), worst(status))
+    notes += ["One of the two fits is not a proper maximum."] * (code > Status.BOUNDARY)
     title = f"Likelihood-ratio test of {'all terms' if terms is None else ', '.join(map(str, tested))}"
-    return TestResult(title, statistic, df, float(chdtrc(df, statistic)), status_label(worst, notes), tuple(notes))
+    return chi_squared_test(title, statistic, df, status_label(code, notes), notes)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Selection:
+class Selection(Result):
     """The best `formula`, its `terms`, and a `table` of every candidate that was fitted, best first."""
 
     formula: str
     terms: tuple[str, ...]
     table: pd.DataFrame
+    status: str
     notes: tuple[str, ...]
 
-    def __repr__(self) -> str:
-        return text.as_text([f"Selected {self.formula}"], self.table.head(10), self.notes)
+    def tidy(self) -> pd.DataFrame:
+        return self.table.copy()
+
+    def _document(self) -> Document:
+        return Document([f"Selected {self.formula}"], {"Candidates": self.table.head(10)}, self.notes)
 
 
 def _search(count: int, valid: Callable[[frozenset[int]], bool], score: Callable[[list[frozenset[int]]], Any]) -> None:
@@ -129,4 +134,5 @@ def select_terms(estimation: Estimation, criterion: str, always: Columns) -> Sel
     if failed := int(np.isinf(table[criterion]).sum()):
         notes.append(f"{failed} of them had no proper maximum, and came last.")
     chosen = tuple(labels[j] for j in sorted(ranked[0]))
-    return Selection(f"{formula.text.partition('~')[0].strip()} ~ {sides[0]}", chosen, table, tuple(notes))
+    best = f"{formula.text.partition('~')[0].strip()} ~ {sides[0]}"
+    return Selection(best, chosen, table, table["status"].iloc[0], tuple(notes))

@@ -7,12 +7,13 @@ import pandas as pd
 
 from jaxmiss.errors import InputError, check_between, check_choice, check_integer, check_seed, listing
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models.fit import MAX_ITERATIONS, status_label
+from jaxmiss.models.fit import MAX_ITERATIONS
 from jaxmiss.models.penalty import check_penalty, penalty_note
 from jaxmiss.models.regression.diagnosis import diagnose
 from jaxmiss.models.regression.estimation import Estimation, Request
 from jaxmiss.models.regression.response import encode_response
 from jaxmiss.models.regression.result import LinearFit, LogisticFit
+from jaxmiss.models.result import status_label
 from jaxmiss.tables.formula.model_frame import Formula
 from jaxmiss.tables.frames import Columns, as_frame, kind, select, with_text_names
 
@@ -107,7 +108,9 @@ def _fields(estimation: Estimation, bootstrap: int = 0) -> dict[str, Any]:
         "nobs": estimation.scored,
         "llf": float(getattr(raw, "llf", np.nan)),
         "conditional_llf": float(getattr(raw, "conditional_llf", np.nan)),
+        "formula": request.formula.text,
         "method": method,
+        "_log_odds": not request.linear,
         "_estimates": np.where(keep, raw.beta, np.nan),
         "_covariance": np.where(np.outer(keep, keep) & (status <= Status.UNRELIABLE), covariance, np.nan),
         "_free_parameters": int(keep.sum()) + request.linear,

@@ -1,6 +1,6 @@
 """``jm.ni_test``: does one covariate's missingness depend on the other incomplete covariates?"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,11 +14,11 @@ from jaxmiss.errors import InputError, listing
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.kernels.regression import model as joint
 from jaxmiss.kernels.regression.logistic import fit_logistic
-from jaxmiss.models.fit import status_label
 from jaxmiss.models.hypothesis import TestResult, holm
 from jaxmiss.models.regression.estimation import Estimation
 from jaxmiss.models.regression.fitting import make_request
-from jaxmiss.report import text
+from jaxmiss.models.result import status_label
+from jaxmiss.report.document import Document
 from jaxmiss.tables.formula.model_frame import Formula
 from jaxmiss.tables.frames import with_text_names
 
@@ -33,9 +33,8 @@ class NITest(TestResult):
     table: pd.DataFrame
     wald: pd.DataFrame
 
-    def __repr__(self) -> str:
-        heading, *notes = super().__repr__().split("\n")
-        return "\n".join([text.as_text([heading], self.table, []), *notes])
+    def _document(self) -> Document:
+        return replace(super()._document(), tables={"Columns": self.table})
 
 
 @partial(jax.jit, static_argnames="model")

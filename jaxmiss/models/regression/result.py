@@ -19,14 +19,6 @@ from jaxmiss.report import fit_plots
 from jaxmiss.tables.frames import Columns, with_text_names
 
 
-def odds_ratios(table: pd.DataFrame) -> pd.DataFrame:
-    """A tidy table of log odds, as ratios and without the intercept."""
-    table = table[table.index.get_level_values("term") != "Intercept"]
-    with np.errstate(over="ignore"):
-        ratios = np.exp(table[["estimate", "conf_low", "conf_high"]])
-    return ratios.rename(columns={"estimate": "odds_ratio"}).assign(p_value=table["p_value"])
-
-
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Regression(FormulaFit):
     """`params` holds the coefficients, and `nobs` counts the rows with a response.
@@ -35,6 +27,7 @@ class Regression(FormulaFit):
     the response given the observed covariates; `aic` and `bic` use it, so they compare fits with different covariates.
     """
 
+    formula: str
     method: str
     conditional_llf: float
     _estimation: Estimation
@@ -75,6 +68,16 @@ class Regression(FormulaFit):
             means[~used] = run(frame.loc[~used]) if not used.all() else np.nan
         return pd.Series(means, index=frame.index, name="prediction")
 
+    @property
+    def fittedvalues(self) -> pd.Series:
+        """`predict` in the rows whose response was used, and NaN in the others."""
+        estimation = self._estimation
+        return self.predict().where(estimation.used & ~np.isnan(estimation.request.y)).rename("fitted")
+
+    @property
+    def resid(self) -> pd.Series:
+        return (self._estimation.request.y - self.fittedvalues).rename("residual")
+
     def lr_test(self, terms: Columns = None) -> TestResult:
         """The likelihood-ratio test that `terms` or single coefficients are zero; by default all the slopes."""
         return comparison.lr_test(self._estimation, self.llf, self.status, terms)
@@ -89,14 +92,11 @@ class Regression(FormulaFit):
     def _facts(self) -> dict[str, Any]:
         return super()._facts() | ({"sweeps": int(self._raw.iterations)} if self.method == "saem" else {})
 
-    def _panels(self) -> list[fit_plots.Panel]:
-        table = self.tidy()
-        slopes = table.drop("Intercept", errors="ignore") if len(table) > 1 else table
-        panels: list[fit_plots.Panel] = [partial(fit_plots.forest, table=slopes, zero=True)]
-        if self.method == "saem":
-            scale = self.bse.fillna(self.trace.std())
-            panels.append(partial(fit_plots.paths, draws=(self.trace - self.params) / scale, burn_in=BURN_IN))
-        return panels
+    def _panels(self) -> dict[str, fit_plots.Panel]:
+        if self.method != "saem":
+            return super()._panels()
+        draws = (self.trace - self.params) / self.bse.fillna(self.trace.std())
+        return super()._panels() | {"trace": partial(fit_plots.paths, draws=draws, burn_in=BURN_IN)}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -111,7 +111,3 @@ class LogisticFit(Regression):
     """`event` is the value of the response whose probability is modelled."""
 
     event: Any
-
-    def odds_ratios(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Each coefficient's odds ratio with its interval and p-value."""
-        return odds_ratios(self.tidy(alpha))

@@ -13,8 +13,9 @@ from jaxmiss.kernels.trials import ancova
 from jaxmiss.kernels.trials.strategies import STRATEGIES
 from jaxmiss.models.aliasing import with_aliased
 from jaxmiss.models.contrasts import Contrasts, FormulaFit
-from jaxmiss.models.fit import Fit, status_label
+from jaxmiss.models.fit import Fit
 from jaxmiss.models.hypotheses import Hypotheses
+from jaxmiss.models.result import status_label, worst
 from jaxmiss.models.trials.events import UNSTATED
 from jaxmiss.models.trials.grid import position
 from jaxmiss.models.trials.plan import MAX_DRAWN, VARIANCES, Plan, checked
@@ -91,7 +92,7 @@ class SensitivityFit(FormulaFit):
         return Fit(
             title=f"{what} at {plan.trial.grid.named(self.visit)}, by strategy ({self.variance} variance)",
             terms=tuple(f"{name}: {term}" if several else name for name in fits for term in effects[0].terms),
-            status=max((fit.status for fit in fits.values()), key=lambda label: Status[label.upper()]),
+            status=worst(*(fit.status for fit in fits.values())).label,
             _estimates=np.concatenate([effect._estimates for effect in effects]),
             _covariance=np.concatenate([effect._errors() ** 2 for effect in effects]),
             _df=np.concatenate([effect._df for effect in effects]),
@@ -116,7 +117,9 @@ class SensitivityFit(FormulaFit):
         title = f"Tipping points at {trial.grid.named(self.visit)} under {plan.assumption} ({self.variance} variance)"
         labels = f"{trial.arm}={trial.arms[pair[0]]}", f"{trial.arm}={trial.arms[pair[1]]}"
         sd = float(np.nanstd(trial.grid.y[visit])) or plan.imputer.scale
-        return tipping(surface, (reference_delta, delta), points, alpha, sd, title, labels)
+        return tipping(
+            surface, (reference_delta, delta), points, alpha, sd, title=title, arms=labels, status=self.status
+        )
 
     def imputed(self, n: int | None = None) -> pd.DataFrame:
         """Every subject at every visit, with the outcome completed and the deltas added, and a column ``imputed``.
@@ -145,22 +148,24 @@ class SensitivityFit(FormulaFit):
         reference = f"reference {plan.trial.arm}={plan.trial.arms[plan.trial.reference]}"
         return [title, f"{how}: {self.variance} variance", self.analysis, f"{facts}, {reference}"]
 
-    def _more_tables(self) -> list[pd.DataFrame]:
+    def _more_tables(self) -> dict[str, pd.DataFrame]:
         means = self.ls_means(self._plan.trial.arm, weights="counterfactual")._table()
-        return [pd.concat([means.rename("LS-mean {}".format), self.effects._table().rename("Effect {}".format)])]
+        tables = [means.rename("LS-mean {}".format), self.effects._table().rename("Effect {}".format)]
+        return {"Means and effects": pd.concat(tables)}
 
-    def _panels(self) -> list[fit_plots.Panel]:
+    def _panels(self) -> dict[str, fit_plots.Panel]:
         plan, trial = self._plan, self._plan.trial
         arms, visits = [f"{trial.arm}={level}" for level in trial.arms], trial.grid.visits
         completed, observed = (
             pd.DataFrame(values.T, columns=visits).groupby(trial.arm_of).mean().set_axis(arms)
             for values in (plan.completed(min(plan.m, 100)).mean(0), trial.grid.y)
         )
-        return [
-            partial(trial_plots.dropout, table=self.dropout),
-            partial(trial_plots.means, completed=completed, observed=observed, label=trial.formula.fixed.response_text),
-            partial(fit_plots.forest, table=self.effects.tidy(), label="Effect and 95% interval", zero=True),
-        ]
+        response = trial.formula.fixed.response_text
+        return {
+            "dropout": partial(trial_plots.dropout, table=self.dropout),
+            "means": partial(trial_plots.means, completed=completed, observed=observed, label=response),
+            "effects": partial(fit_plots.forest, table=self.effects.tidy(), label="Effect and 95% interval", zero=True),
+        }
 
 
 def _combined(plan: Plan, result: ancova.Ancova, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,7 +1,5 @@
 """``jm.shared_parameter``."""
 
-import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -9,69 +7,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_between, check_choice, check_integer, listing, warn
+from jaxmiss.errors import InputError, check_integer, listing
 from jaxmiss.kernels.numerics.quadrature import MAX_NODES
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.kernels.trials.shared import STRONGEST, SharedFit
+from jaxmiss.kernels.trials.shared import SharedFit
 from jaxmiss.models.aliasing import with_aliased
 from jaxmiss.models.contrasts import FormulaFit
-from jaxmiss.models.fit import Fit, status_label
+from jaxmiss.models.fit import Fit
 from jaxmiss.models.hypotheses import Hypotheses
-from jaxmiss.models.hypothesis import TestResult, f_tail
+from jaxmiss.models.hypothesis import TestResult, chi_squared_test
+from jaxmiss.models.mixed.grouped_fit import component_table
+from jaxmiss.models.result import status_label
+from jaxmiss.models.trials.association import AssociationGrid, read_association, refit_over
 from jaxmiss.models.trials.joint import Joint
-from jaxmiss.models.trials.tipping import read_grid
-from jaxmiss.report import fit_plots, text, trial_plots
+from jaxmiss.report import fit_plots
 from jaxmiss.tables.frames import with_text_names
-
-MAX_FITS = 2500
-DEFAULT_GRID = np.linspace(-2, 2, 17)
-
-
-def read_association(effects: list[str], given: Any) -> np.ndarray:
-    """The fixed values, and NaN where one is to be estimated."""
-    if given is None:
-        return np.full(len(effects), np.nan)
-    values = np.zeros(len(effects))
-    for name, value in given.items() if isinstance(given, Mapping) else [(effects[-1], given)]:
-        check_choice("random effect", name, effects)
-        estimated = isinstance(value, str) and value == "estimate"
-        values[effects.index(name)] = (
-            np.nan if estimated else check_between("association", value, -STRONGEST, STRONGEST)
-        )
-    return values
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class AssociationGrid:
-    """One contrast under each fixed association."""
-
-    title: str
-    term: str
-    _table: pd.DataFrame
-
-    def tidy(self) -> pd.DataFrame:
-        """The contrast's figures, `llf`, its `deviance` from the grid's best, and `status`, by association."""
-        return self._table.copy()
-
-    def _shown(self) -> pd.DataFrame:
-        table = self._table.drop(columns="llf")
-        points = table.index.to_frame(index=False).to_dict("records")
-        return table.set_axis([", ".join(f"{name}: {value:.4g}" for name, value in p.items()) for p in points])
-
-    def summary(self) -> text.Summary:
-        return text.Summary(text.as_text([self.title], self._shown(), ()))
-
-    def __repr__(self) -> str:
-        return str(self.summary())
-
-    def _repr_html_(self) -> str:
-        return text.as_html([self.title], self._shown(), ())
-
-    def plot(self) -> Any:
-        """The contrast, and how much worse than the best each association fits."""
-        deviance = self._table["deviance"].to_frame("estimate")
-        tables = (self._table, f"{self.term} and 95% interval"), (deviance, "Deviance from the best fit")
-        return fit_plots.figure(self.title, [partial(trial_plots.association, table=t, label=y) for t, y in tables])
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -88,8 +38,7 @@ class SharedParameterFit(FormulaFit):
         return self._joint_model.problem.hypotheses
 
     def _part(self, title: str, names: list[str], values: np.ndarray, cov: Any) -> Fit:
-        valid = Status[self.status.upper()] <= Status.UNRELIABLE
-        known = valid & (np.diagonal(cov) > 0)
+        known = self._valid & (np.diagonal(cov) > 0)
         cov = np.where(known[:, None] & known, cov, np.nan)
         return Fit(title=title, terms=tuple(names), status=self.status, _estimates=values, _covariance=cov)
 
@@ -111,10 +60,8 @@ class SharedParameterFit(FormulaFit):
     @property
     def components(self) -> pd.DataFrame:
         """The variances, each with its root `sd`, and the correlations."""
-        names, values = self._joint_model.problem.shown_components, self._fit.components
-        sd = np.sqrt(np.where([name.startswith("var") for name in names], values, np.nan))
-        errors = self._fit.errors if self._fit.status <= Status.UNRELIABLE else np.nan
-        return pd.DataFrame({"estimate": values, "std_error": errors, "sd": sd}, pd.Index(names, name="component"))
+        names, fit = self._joint_model.problem.shown_components, self._fit
+        return component_table(names, fit.components, fit.errors if self._valid else np.nan)
 
     def predict(self, data: Any = None) -> pd.Series:
         """Each row's mean from the fixed effects, had nobody dropped out. A row that lacks a covariate gives NaN."""
@@ -132,18 +79,9 @@ class SharedParameterFit(FormulaFit):
             raise InputError("The fit estimates no association, so there is none to test.")
         null = self._joint_model.fit(np.nan_to_num(self._association))
         statistic, df = max(2 * float(self._fit.llf - null.llf), 0.0), int(estimated.sum())
-        status, note = (
-            Status(int(max(self._fit.status, null.status))).label,
-            "It rests on the effects being normal and on the form of the hazard, and is no test of MAR.",
-        )
-        return TestResult(
-            "Likelihood-ratio test of no association",
-            statistic,
-            df,
-            f_tail(statistic / df, df, np.inf),
-            status,
-            (note,),
-        )
+        status = Status(int(max(self._fit.status, null.status))).label
+        note = "It rests on the effects being normal and on the form of the hazard, and is no test of MAR."
+        return chi_squared_test("Likelihood-ratio test of no association", statistic, df, status, [note])
 
     def grid(self, association: Any = None, contrast: Any = None) -> AssociationGrid:
         """Refit with each of these values as `association`: a list, or {effect: a list or "estimate"} for every
@@ -153,36 +91,8 @@ class SharedParameterFit(FormulaFit):
         matrix = hypotheses.parse(np.array(self.terms)[hypotheses.keep].tolist()[-1] if contrast is None else contrast)
         if len(matrix) != 1 or not hypotheses.estimable(matrix.to_numpy())[0]:
             raise InputError("The grid needs one estimable contrast.")
-        if not isinstance(association, Mapping):
-            association = {joint.effects[-1]: DEFAULT_GRID if association is None else association}
-        axes = {
-            name: read_grid("association", v, MAX_FITS) for name, v in association.items() if not isinstance(v, str)
-        }
-        if not axes:
-            raise InputError(f"The grid needs values for some effect, as in {{{joint.effects[-1]!r}: [-1, 0, 1]}}.")
-        if (count := np.prod([float(len(values)) for values in axes.values()])) > MAX_FITS:
-            raise InputError(f"The grid has {count:,.0f} points; the limit is {MAX_FITS:,}.")
-        points = [
-            read_association(joint.effects, {**association, **dict(zip(axes, p, strict=True))})
-            for p in itertools.product(*(values.tolist() for values in axes.values()))
-        ]
-        weights, rows = matrix.to_numpy()[0, hypotheses.keep], []
-        start = self._fit.x * (np.arange(len(self._fit.x)) < joint.parts[4].start)
-        start = start if self._fit.status == Status.OK else None
-        for point in points:
-            fit = joint.fit(point, start, len(points))
-            (beta, cov), valid = joint.coefficients(fit), np.where(fit.status <= Status.UNRELIABLE, 1.0, np.nan)
-            rows.append((*valid * np.array([weights @ beta, weights @ cov @ weights, joint.llf(fit)]), fit.status))
-        estimates, variances, llf, status = np.transpose(rows)
-        if failed := int(np.isnan(estimates).sum()):
-            warn(f"{failed} of the grid's {len(rows)} fits failed, and their rows are NaN.")
-        table = Fit(title="", terms=("",) * len(rows), status="ok", _estimates=estimates, _covariance=variances).tidy()
-        table = table.drop(columns="df").assign(
-            llf=llf, deviance=2 * (np.fmax.reduce(llf) - llf), status=[Status(int(code)).label for code in status]
-        )
-        index = pd.MultiIndex.from_product(list(axes.values()), names=list(axes))
-        title = f"{matrix.index[0]} by the association of dropout with {' and '.join(axes)}"
-        return AssociationGrid(title, matrix.index[0], table.set_axis(index if len(axes) > 1 else index.levels[0]))
+        start = self._fit.x * (np.arange(len(self._fit.x)) < joint.parts[4].start) if self.status == "ok" else None
+        return refit_over(joint, association, matrix.iloc[0][hypotheses.keep], start)
 
     def _facts(self) -> dict[str, Any]:
         joint = self._joint_model
@@ -200,16 +110,13 @@ class SharedParameterFit(FormulaFit):
         ]
         return pd.concat(tables).drop(columns="df", errors="ignore").rename_axis("dropout term")
 
-    def _more_tables(self) -> list[pd.DataFrame]:
-        return [self.components, self._dropout_table()]
+    def _more_tables(self) -> dict[str, pd.DataFrame]:
+        return {"Components": self.components, "Dropout": self._dropout_table()}
 
-    def _panels(self) -> list[fit_plots.Panel]:
-        table = self.tidy()
-        tables = {
-            "Fixed effects and 95% intervals": table.drop("Intercept", errors="ignore") if len(table) > 1 else table,
-            "Log odds of dropout and 95% intervals": self._dropout_table(),
-        }
-        return [partial(fit_plots.forest, table=table, label=label, zero=True) for label, table in tables.items()]
+    def _panels(self) -> dict[str, fit_plots.Panel]:
+        label = "Log odds of dropout and 95% intervals"
+        dropout = partial(fit_plots.forest, table=self._dropout_table(), label=label, zero=True)
+        return super()._panels() | {"dropout": dropout}
 
 
 def _advice(joint: Joint, fit: SharedFit) -> list[str]:

@@ -9,14 +9,16 @@ import pandas as pd
 
 from jaxmiss.errors import InputError, check_between, check_integer
 from jaxmiss.kernels.trials.ancova import Ancova
+from jaxmiss.models.result import Plotted
 from jaxmiss.report import fit_plots, text, trial_plots
+from jaxmiss.report.document import Document
 from jaxmiss.tables.frames import LARGEST
 
 MAX_POINTS = 2000
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Tipping:
+class Tipping(Plotted):
     """Each frame has a row per delta of the reference arm, and a column per delta of the other arm.
 
     `boundary` gives, for each delta of the reference arm, the other arm's delta at which the p-value is `alpha`
@@ -34,6 +36,9 @@ class Tipping:
     boundary: pd.Series
     point: float
     significant: bool  # without deltas
+    status: str
+    notes: tuple[str, ...] = ()
+    _height = 4.4
 
     def tidy(self) -> pd.DataFrame:
         """One row per pair of deltas."""
@@ -56,26 +61,16 @@ class Tipping:
             f"{state}. It {change} when {text.number(self.point)} is added to the imputed outcomes of {self.arms[1]}."
         )
 
-    def _parts(self) -> tuple[list[str], pd.DataFrame, list[str]]:
+    def _document(self) -> Document:
         shown = self.boundary.iloc[np.unique(np.linspace(0, len(self.boundary) - 1, 11).round().astype(int))]
         table = pd.DataFrame([shown.to_numpy()], [f"boundary for {self.arms[1]}"], map(text.number, shown.index))
-        return [self.title, self.conclusion], table.rename_axis(columns=f"delta for {self.arms[0]}"), []
+        heading = [self.title, *[f"status {self.status}"] * (self.status != "ok"), self.conclusion]
+        tables = {"Boundary": table.rename_axis(columns=f"delta for {self.arms[0]}")}
+        return Document(heading, tables, self.notes, figures=[self.plot])
 
-    def summary(self) -> text.Summary:
-        return text.Summary(text.as_text(*self._parts()))
-
-    def __repr__(self) -> str:
-        return str(self.summary())
-
-    def _repr_html_(self) -> str:
-        return text.as_html(*self._parts())
-
-    def _panels(self) -> list[fit_plots.Panel]:
-        return [partial(trial_plots.tipping, grid=self, measure=measure) for measure in ("p_value", "estimate")]
-
-    def plot(self) -> Any:
-        """Heat maps of the p-value and of the estimate, with the boundary."""
-        return fit_plots.figure(self.title, self._panels(), 4.4)
+    def _panels(self) -> dict[str, fit_plots.Panel]:
+        """Heat maps, with the boundary."""
+        return {name: partial(trial_plots.tipping, grid=self, measure=name) for name in ("p_value", "estimate")}
 
 
 class Surface:
@@ -121,9 +116,7 @@ def read_grid(name: str, values: Any, most: int = MAX_POINTS) -> np.ndarray:
     return grid
 
 
-def tipping(
-    surface: Surface, deltas: tuple[Any, Any], points: int, alpha: float, sd: float, title: str, arms: tuple[str, str]
-) -> Tipping:
+def tipping(surface: Surface, deltas: tuple[Any, Any], points: int, alpha: float, sd: float, **labels: Any) -> Tipping:
     """`deltas` are the reference's and the other arm's. The default spans the tipping point and the outcome's `sd`."""
     from scipy.special import stdtr
 
@@ -142,8 +135,7 @@ def tipping(
 
     grid = measures(*surface.at(reference[:, None], other))
     return Tipping(
-        title=title,
-        arms=arms,
+        **labels,
         alpha=alpha,
         boundary=pd.Series(surface.boundary(reference, alpha), index, name="delta"),
         point=float(point),

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError, check_choice, counted, listing
-from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.mixed.result import LinearMixedFit
 from jaxmiss.models.trials.grid import Grid, as_typed, position, quoted, spread
 from jaxmiss.tables.frames import with_text_names
@@ -25,7 +24,7 @@ def _check(fit: Any) -> None:
             f"Imputation needs a residual structure, and no random effects or weights, as in {example}. "
             "For random effects, see jm.shared_parameter."
         )
-    if Status[fit.status.upper()] > Status.UNRELIABLE:
+    if not fit._valid:
         raise InputError(f"The MMRM has status {fit.status}, so it cannot impute. {' '.join(fit.notes[-1:])}")
 
 
