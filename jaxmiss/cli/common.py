@@ -1,70 +1,69 @@
-"""What the commands share: errors, the options for reading a file, and writing a result."""
+"""What all commands share: how they are declared, the syntax of their options, and their errors."""
 
-import enum
+import dataclasses
+import functools
+import inspect
+import re
 import sys
-import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Annotated, Any
 
 import typer
 
 from jaxmiss.errors import FitWarning, InputError
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from jaxmiss.report.document import Document
-
-
-class Format(enum.StrEnum):
-    text = "text"
-    csv = "csv"
-    json = "json"
-    html = "html"
-
-
-def several(flag: str, metavar: str, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=f"{text} May be repeated.")
-
-
-File = Annotated[Path, typer.Argument(help="CSV, TSV, Parquet, Excel, SAS, SPSS or Stata.")]
-Missing = Annotated[list[str] | None, several("--missing", "MARK", "A further mark for a gap, as in --missing=-99.")]
-MissingIn = Annotated[list[str] | None, several("--missing-in", "COLUMN=A,B", "Marks for a gap in this column alone.")]
-Text = Annotated[list[str] | None, several("--text", "COLUMN", "Keep this column as text.")]
-Category = Annotated[list[str] | None, several("--category", "COLUMN", "This column's numbers are categories.")]
-Ordered = Annotated[list[str] | None, several("--ordered", "COLUMN=A,B,C", "This column's levels, from low to high.")]
-Separator = Annotated[str | None, typer.Option(help="Between fields, if it is not recognised; 'tab' for a tab.")]
-Decimal = Annotated[str | None, typer.Option(help="The decimal mark, if it is ambiguous.")]
-Encoding = Annotated[str | None, typer.Option(help="Such as cp1252 or cp932. Default: UTF-8.")]
-Skip = Annotated[int | None, typer.Option(help="Lines above the header, if they are not recognised.")]
-Sheet = Annotated[str | None, typer.Option(help="A workbook's sheet. Default: the largest.")]
-Catalog = Annotated[Path | None, typer.Option(help="A SAS file of value labels.")]
-Out = Annotated[Path | None, typer.Option(help="Write here instead of printing. Its ending sets the format.")]
-Formats = Annotated[Format | None, typer.Option("--format", help="Default: text. CSV holds the main table alone.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace an output file that exists. Never the input.")]
 Device = Annotated[str, typer.Option(help="cpu, gpu, or auto for the best at hand.")]
 Seed = Annotated[int, typer.Option(help="Of the random draws.")]
 
+# The library's messages name its Python arguments.
+_FLAGS = {
+    r"`(missing|text|separator|decimal|encoding|skip|sheet|catalog)`": r"--\1",
+    r"\bskip=(\d+)": r"--skip \1",
+    r"Choose some `columns`": "Choose some with --column",
+    r"data\['(.*?)'\] = pd\.Categorical\(.*?ordered=True\)": r"--ordered '\1=A,B,C'",
+}
 
-@contextmanager
-def plain_errors(interrupted: str = "Interrupted.") -> Iterator[None]:
-    """Turn bad input, system errors and Ctrl-C into a message and an exit status, and warnings into one line."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("default", FitWarning)
-            warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)
-            yield
-    except BrokenPipeError:
-        raise  # typer ends quietly
-    except (InputError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
-    except KeyboardInterrupt:
-        typer.echo(interrupted, err=True)
-        raise typer.Exit(130) from None
+
+def with_flags(message: str) -> str:
+    """`message` with the command line's options in place of Python's arguments."""
+    for pattern, flag in _FLAGS.items():
+        message = re.sub(pattern, flag, message)
+    return message
+
+
+def command(function: Callable[..., None], interrupted: str = "Interrupted.") -> Callable[..., None]:
+    """`function` as Typer needs it.
+
+    A parameter that is a dataclass stands for its fields, so that commands can share a group of options. Bad input,
+    system errors and Ctrl-C become a message and an exit status, and a warning becomes one line.
+    """
+    own = inspect.signature(function).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
+    shared = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    flat = [p for name, p in own.items() if name not in groups] + [p for each in shared.values() for p in each.values()]
+    worded = with_flags if groups else str  # a study's reader has the keys of its config, not options
+
+    @functools.wraps(function)
+    def run(**given: Any) -> None:
+        try:
+            with warnings.catch_warnings(action="default", category=FitWarning):
+                warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)
+                built = {name: groups[name](**{key: given.pop(key) for key in keys}) for name, keys in shared.items()}
+                function(**given, **built)
+        except BrokenPipeError:
+            raise  # typer ends quietly
+        except (InputError, OSError) as error:
+            typer.echo(f"Error: {worded(str(error))}", err=True)
+            raise typer.Exit(1) from None
+        except KeyboardInterrupt:
+            typer.echo(interrupted, err=True)
+            raise typer.Exit(130) from None
+
+    run.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    return run
 
 
 def working(label: str) -> Any:
@@ -74,6 +73,10 @@ def working(label: str) -> Any:
     from rich.console import Console
 
     return Console(stderr=True).status(label)
+
+
+def several(flag: str, metavar: str, text: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=f"{text} May be repeated.")
 
 
 def pairs(flag: str, items: list[str] | None) -> dict[str, str]:
@@ -87,59 +90,6 @@ def pairs(flag: str, items: list[str] | None) -> dict[str, str]:
     return result
 
 
-def split(text: str) -> list[str]:
-    return [part.strip() for part in text.split(",") if part.strip()]
-
-
-def read(given: Mapping[str, Any]) -> "pd.DataFrame":
-    """The table that a command's parameters describe."""
-    from jaxmiss.tables.read import read_table
-
-    names = "text", "categories", "separator", "decimal", "encoding", "skip", "sheet", "catalog"
-    options = {name: given[name] for name in names if given[name] is not None}
-    if options.get("separator") in ("tab", r"\t"):
-        options["separator"] = "\t"
-    ordered = {name: split(levels) for name, levels in pairs("--ordered", given["ordered"]).items()}
-    own = {name: split(marks) for name, marks in pairs("--missing-in", given["missing_in"]).items()}
-    with working("Reading"):
-        return read_table(given["file"], ordered=ordered, missing={None: given["missing"]} | own, **options)
-
-
-def check_output(path: Path | None, given: Mapping[str, Any]) -> None:
-    """Before any work is done, refuse a path whose writing would fail or would lose something."""
-    if path is None:
-        return
-    inputs = [Path(given[name]) for name in ("file", "catalog") if given[name] is not None]
-    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
-        raise InputError(f"{path} is the input, which is never overwritten. Choose another name.")
-    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
-        raise InputError(f"Cannot write {path}: name a file in a folder that exists.")
-    if path.exists() and not given["force"]:
-        raise InputError(f"{path} exists. Choose another name, or add --force.")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only once it is whole."""
-    with tempfile.TemporaryDirectory(prefix=".jaxmiss-", dir=path.parent) as folder:
-        yield Path(folder) / path.name
-        (Path(folder) / path.name).replace(path)
-
-
-def chosen_format(asked: Format | None, out: Path | None) -> Format:
-    ending = {"txt": "text", "htm": "html", "": "text"}.get(suffix := (out.suffix[1:].lower() if out else ""), suffix)
-    if asked is None and ending not in Format.__members__:
-        raise InputError(f"Cannot tell the format of {out}. End it in .txt, .csv, .json or .html, or give --format.")
-    return asked or Format[ending]
-
-
-def write(document: "Document", form: Format, out: Path | None) -> None:
-    content = getattr(document, form.value)().rstrip("\n") + "\n"
-    if form is Format.csv:
-        typer.echo("".join(f"Note: {note}\n" for note in document.notes), err=True, nl=False)
-    if out is None:
-        typer.echo(content if form is Format.text else content.encode(), nl=False)
-        return
-    with replacing(out) as path:
-        path.write_text(content, "utf-8")
-    typer.echo(f"Wrote {out}", err=True)
+def lists(flag: str, items: list[str] | None) -> dict[str, list[str]]:
+    """Options of the form NAME=A,B,C."""
+    return {name: [p.strip() for p in text.split(",") if p.strip()] for name, text in pairs(flag, items).items()}

@@ -3,20 +3,23 @@
 import inspect
 import tomllib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import jaxmiss
-from jaxmiss.batch.devices import use_device
-from jaxmiss.cli import common
+from jaxmiss.cli.common import Device, Seed, lists, pairs, several, working
+from jaxmiss.cli.output import Force, Formats, Out, Output, check_writable
+from jaxmiss.cli.source import Source
+from jaxmiss.report.files import Format, atomic
 from jaxmiss.cli.impute import Exclude, included
 from jaxmiss.errors import InputError, check_choice
 
 if TYPE_CHECKING:
     import pandas as pd
 
-MODELS = [name for name in ("linear", "logistic", "lmm", "glmm", "bayes") if name in dir(jaxmiss)]
+MODELS = ("linear", "logistic", "lmm", "glmm", "bayes")
 NO_VALID_FIT = 3  # the exit status
 
 
@@ -36,17 +39,16 @@ def _options(model: Callable[..., Any], settings: dict[str, str], seed: int) -> 
     return ({"seed": seed} if "seed" in known else {}) | {name: _value(text) for name, text in settings.items()}
 
 
-def _event(frame: "pd.DataFrame", formula: str, text: str) -> Any:
-    """The event as the response holds it, which may be text that reads as a number."""
-    response = frame.get(formula.partition("~")[0].strip(" `"))
-    levels = [] if response is None else response.dropna().unique().tolist()
+def _level(frame: "pd.DataFrame", column: str, text: str) -> Any:
+    """A level as its column holds it, which may be text that reads as a number."""
+    levels = frame[column].dropna().unique().tolist() if column in frame else []
     return next((level for level in levels if str(level) == text), _value(text))
 
 
 def fit(
     model: Annotated[str, typer.Argument(help=f"One of {', '.join(MODELS)}.")],
     formula: Annotated[str, typer.Argument(help="Such as 'y ~ x + z', in quotes.")],
-    file: common.File,
+    source: Source,
     m: Annotated[int | None, typer.Option("--imputations", "-m", help="Impute this many times, and pool.")] = None,
     compare: Annotated[
         bool, typer.Option("--compare", help="Complete cases, imputation and likelihood side by side.")
@@ -54,70 +56,72 @@ def fit(
     exclude: Exclude = None,
     event: Annotated[str | None, typer.Option(help="The response's value whose odds are modelled.")] = None,
     settings: Annotated[
-        list[str] | None, common.several("--set", "OPTION=VALUE", "An option of the model's Python function.")
+        list[str] | None, several("--set", "OPTION=VALUE", "An option of the model's Python function.")
     ] = None,
-    seed: common.Seed = 0,
-    out: common.Out = None,
-    form: common.Formats = None,
-    force: common.Force = False,
-    device: common.Device = "auto",
-    missing: common.Missing = None,
-    missing_in: common.MissingIn = None,
-    text: common.Text = None,
-    categories: common.Category = None,
-    ordered: common.Ordered = None,
-    separator: common.Separator = None,
-    decimal: common.Decimal = None,
-    encoding: common.Encoding = None,
-    skip: common.Skip = None,
-    sheet: common.Sheet = None,
-    catalog: common.Catalog = None,
+    means: Annotated[str | None, typer.Option("--ls-means", metavar="COLUMN", help="Add this factor's LS-means and their differences.")] = None,
+    by: Annotated[list[str] | None, several("--by", "COLUMN", "Give those at each of its values.")] = None,
+    reference: Annotated[str | None, typer.Option(metavar="LEVEL", help="Of the differences. Default: the first.")] = None,
+    seed: Seed = 0,
+    out: Out = None,
+    form: Formats = None,
+    force: Force = False,
+    device: Device = "auto",
 ) -> None:
-    """Fit a model to a file: by likelihood on its incomplete rows, or pooled over imputations.
+    """Fit a model to a file with gaps, or to its imputations.
 
-    A long file from `jaxmiss impute` is pooled. With -m the file is first imputed from all its columns, in a way
-    that suits the formula. The exit status is 3 if the fit did not converge or is not identified.
+    By default the likelihood uses the incomplete rows. A long file from `jaxmiss impute` is pooled. With -m the file
+    is first imputed from all its columns, in a way that suits the formula. The exit status is 3 if the fit
+    did not converge or is not identified.
 
     \b
     Examples:
       jaxmiss fit logistic 'died ~ age + bmi + smoker' cohort.csv --compare
       jaxmiss fit linear 'sbp ~ age * sex' imputed.csv --format json
-      jaxmiss fit lmm 'y ~ week * arm + (week | id)' trial.xpt \\
-          --set df=kenward_roger --out fit.html
+      jaxmiss fit lmm 'y ~ visit * arm + us(visit | id)' trial.xpt \\
+          --set df=kenward_roger --ls-means arm --by visit --out fit.xlsx
     """
-    given = dict(locals())
-    with common.plain_errors():
-        check_choice("model", model, MODELS)
-        from jaxmiss.cli.documents import of_fit
-        from jaxmiss.report.spreadsheet import unmarked
+    check_choice("model", model, MODELS)
+    if (means is None and (by or reference)) or (means is not None and (compare or model == "bayes")):
+        raise InputError("--by and --reference go with --ls-means, which is not for bayes or --compare.")
+    from jaxmiss.models.export import document_of
+    from jaxmiss.report.spreadsheet import unmarked
 
-        function, chosen = getattr(jaxmiss, model), common.pairs("--set", settings)
-        options = _options(function, chosen | ({} if event is None else {"event": event}), seed)
-        use_device(device)
-        common.check_output(out, given)
-        form, frame = common.chosen_format(form, out), common.read(given)
-        imputations: jaxmiss.Imputations | None = None
-        if ".imp" in frame and file.suffix.lower() != ".parquet":
-            frame = unmarked(frame)
-        if event is not None:
-            options["event"] = _event(frame, formula, event)
-        if ".imp" in frame:
-            if m is not None or exclude:
-                raise InputError(f"{file} already holds imputations, so -m and --exclude do not apply.")
-            imputations = jaxmiss.from_long(frame)
-        elif m is not None or compare:
-            from jaxmiss.models.chained.suited import mice_for
+    function, chosen = getattr(jaxmiss, model), pairs("--set", settings)
+    options = _options(function, chosen | ({} if event is None else {"event": event}), seed)
+    jaxmiss.use_device(device)
+    output, frame = Output(out, form, force, source.paths), source.read()
+    imputations: jaxmiss.Imputations | None = None
+    if ".imp" in frame and source.file.suffix.lower() != ".parquet":
+        frame = unmarked(frame)
+    if event is not None:
+        options["event"] = _level(frame, formula.partition("~")[0].strip(" `"), event)
+    if ".imp" in frame:
+        if m is not None or exclude:
+            raise InputError(f"{source.file} already holds imputations, so -m and --exclude do not apply.")
+        imputations = jaxmiss.from_long(frame)
+    elif m is not None or compare:
+        from jaxmiss.models.chained.suited import mice_for
 
-            count, columns = 20 if m is None else m, included(frame, exclude)
-            imputations = mice_for(function, formula, frame, count, seed=seed, columns=columns, progress=True)
-        elif exclude:
-            raise InputError("--exclude applies to imputation. Add -m or --compare.")
-        with common.working("Fitting"):
-            if imputations is None:
-                result = function(formula, frame, **options)
-            else:
-                result = (imputations.compare if compare else imputations.fit)(function, formula, **options)
-        document = of_fit(result, frame.attrs["notes"], full=form in (common.Format.csv, common.Format.json))
-        common.write(document, form, out)
-    if document.facts["status"] in ("not_converged", "not_identified"):
+        count, columns = 20 if m is None else m, included(frame, exclude)
+        imputations = mice_for(function, formula, frame, count, seed=seed, columns=columns, progress=True)
+    elif exclude:
+        raise InputError("--exclude applies to imputation. Add -m or --compare.")
+    with working("Fitting"):
+        if imputations is None:
+            result = function(formula, frame, **options)
+        else:
+            result = (imputations.compare if compare else imputations.fit)(function, formula, **options)
+    document = document_of(result, output.form)
+    tables, notes = document.tables, [*document.notes, *frame.attrs["notes"]]
+    if means is not None:
+        level = None if reference is None else _level(frame, means, reference)
+        added = {
+            "Differences of LS-means": result.ls_differences(means, by, reference=level),
+            "LS-means": result.ls_means([means, *(by or ())]),
+        }
+        tables = {title: document_of(part, output.form).tables["Estimates"] for title, part in added.items()} | tables
+        notes = list(dict.fromkeys([*(note for part in added.values() for note in part.notes), *notes]))
+        document = replace(document, figures=[added["LS-means"].plot, *document.figures])
+    output.write(replace(document, tables=tables, notes=notes))
+    if result.status in ("not_converged", "not_identified"):
         raise typer.Exit(NO_VALID_FIT)

@@ -1,13 +1,16 @@
 """``jaxmiss impute``."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from jaxmiss.batch.devices import use_device
-from jaxmiss.cli import common
-from jaxmiss.cli.common import pairs, several
+import jaxmiss
+from jaxmiss.cli.common import Device, Seed, lists, pairs, several, with_flags
+from jaxmiss.cli.output import Force, Formats, Out, Output, check_writable
+from jaxmiss.cli.source import Source
+from jaxmiss.report.files import Format, atomic
 from jaxmiss.errors import InputError, listing
 
 if TYPE_CHECKING:
@@ -54,12 +57,12 @@ def _write_long(imputations: "Imputations", out: Path) -> list[str]:
     from jaxmiss.report.progress import progress_bar
 
     count, data = len(imputations) + 1, imputations._incomplete
-    with common.replacing(out) as path, progress_bar("Writing", count, 0, count * data.size > LONG_WRITE) as advance:
+    with atomic(out) as file, progress_bar("Writing", count, 0, count * data.size > LONG_WRITE) as advance:
         parts = (part for part in imputations._long_parts() if advance(1) is None)
         if out.suffix.lower() == ".parquet":
-            spreadsheet.write_parquet(parts, path)
+            spreadsheet.write_parquet(parts, file)
             return []
-        spreadsheet.write_csv(parts, path, "\t" if out.suffix.lower() == ".tsv" else ",")
+        spreadsheet.write_csv(parts, file, "\t" if out.suffix.lower() == ".tsv" else ",")
     notes = {
         "In {}, text that a spreadsheet would run got a leading apostrophe.": spreadsheet.marked_columns(data),
         "A text file keeps neither the order of the levels of {}, nor that numbers among them are levels: give "
@@ -69,11 +72,11 @@ def _write_long(imputations: "Imputations", out: Path) -> list[str]:
 
 
 def impute(
-    file: common.File,
+    source: Source,
     out: Annotated[Path, typer.Option(help="The .csv, .tsv or .parquet file to write.")],
     m: Annotated[int, typer.Option("--imputations", "-m", help="How many completed copies.")] = 20,
     iterations: Annotated[int | None, typer.Option(help="Sweeps per chain. Default: 10, and more if needed.")] = None,
-    seed: common.Seed = 0,
+    seed: Seed = 0,
     analysis: Annotated[str | None, typer.Option(metavar="FORMULA", help="A regression to be compatible with.")] = None,
     cluster: Annotated[list[str] | None, several("--cluster", "COLUMN", "The column that groups the rows.")] = None,
     exclude: Exclude = None,
@@ -86,25 +89,15 @@ def impute(
     derive: Annotated[list[str] | None, several("--derive", "COLUMN=EXPRESSION", "Compute it from others.")] = None,
     delta: Annotated[list[str] | None, several("--delta", "COLUMN=SHIFT", "Shift its imputed values.")] = None,
     report: Annotated[Path | None, typer.Option(help="Write the diagnostics here; as .html they have plots.")] = None,
-    form: common.Formats = None,
-    force: common.Force = False,
-    device: common.Device = "auto",
-    missing: common.Missing = None,
-    missing_in: common.MissingIn = None,
-    text: common.Text = None,
-    categories: common.Category = None,
-    ordered: common.Ordered = None,
-    separator: common.Separator = None,
-    decimal: common.Decimal = None,
-    encoding: common.Encoding = None,
-    skip: common.Skip = None,
-    sheet: common.Sheet = None,
-    catalog: common.Catalog = None,
+    form: Formats = None,
+    force: Force = False,
+    device: Device = "auto",
 ) -> None:
-    """Impute a file's gaps by chained equations, and write the data and the completed copies as one long table.
+    """Impute a file's gaps by chained equations.
 
-    Its column .imp is 0 for the data and counts the copies, and .id counts the rows. `jaxmiss fit` pools over such a
-    file, and R reads it with mice::as.mids(read.csv(FILE, stringsAsFactors = TRUE)).
+    The data and the completed copies are written as one long table. Its column .imp is 0 for the data and counts the
+    copies, and .id counts the rows. `jaxmiss fit` pools over such a file, and R reads it with
+    mice::as.mids(read.csv(FILE, stringsAsFactors = TRUE)).
 
     \b
     Examples:
@@ -112,35 +105,30 @@ def impute(
       jaxmiss impute cohort.dta --out imputed.parquet -m 50 \\
           --ordered pain=none,mild,severe --derive 'bmi=weight/height**2'
     """
-    given = dict(locals())
-    with common.plain_errors():
-        from dataclasses import replace
+    from jaxmiss.models.imputations import refuse_long
 
-        from jaxmiss.models.chained.mice import mice
-        from jaxmiss.models.imputations import refuse_long
-
-        use_device(device)
-        common.check_output(out, given)
-        common.check_output(report, given)
-        if out.suffix.lower() not in ENDINGS or (report and report.resolve() == out.resolve()):
-            raise InputError(f"--out must end in one of {listing(ENDINGS)}, and differ from --report.")
-        options: dict[str, Any] = {
-            "methods": pairs("--method", method),
-            "predictors": {name: common.split(names) for name, names in pairs("--predictors", predictors).items()},
-            "bounds": {name: _bounds(name, ends) for name, ends in pairs("--bounds", bounds).items()},
-            "derived": pairs("--derive", derive),
-            "delta": {name: _delta(shift) for name, shift in pairs("--delta", delta).items()},
-        }
-        named = {name for option in (*options.values(), *options["predictors"].values()) for name in option}
-        if both := [name for name in exclude or () if name in named]:
-            raise InputError(f"--exclude leaves out {listing(both)}, which another option brings in. Drop one.")
-        form, frame = common.chosen_format(form, report), common.read(given)
-        refuse_long(frame)
-        options |= {"columns": included(frame, exclude), "cluster": cluster or None, "analysis": analysis}
-        imputations = mice(frame, m, iterations, seed=seed, progress=True, **options)
-        notes = [*frame.attrs["notes"], *imputations.notes, *_write_long(imputations, out)]
-        document = replace(imputations._document(), notes=notes)
-        typer.echo(f"Wrote {out}", err=True)
-        if report is not None:
-            typer.echo(document.text())
-        common.write(document, form, report)
+    jaxmiss.use_device(device)
+    check_writable(out, force, source.paths)
+    output = Output(report, form, force, source.paths)
+    if out.suffix.lower() not in ENDINGS or (report and report.resolve() == out.resolve()):
+        raise InputError(f"--out must end in one of {listing(ENDINGS)}, and differ from --report.")
+    options: dict[str, Any] = {
+        "methods": pairs("--method", method),
+        "predictors": lists("--predictors", predictors),
+        "bounds": {name: _bounds(name, ends) for name, ends in pairs("--bounds", bounds).items()},
+        "derived": pairs("--derive", derive),
+        "delta": {name: _delta(shift) for name, shift in pairs("--delta", delta).items()},
+    }
+    named = {name for option in (*options.values(), *options["predictors"].values()) for name in option}
+    if both := [name for name in exclude or () if name in named]:
+        raise InputError(f"--exclude leaves out {listing(both)}, which another option brings in. Drop one.")
+    frame = source.read()
+    refuse_long(frame)
+    options |= {"columns": included(frame, exclude), "cluster": cluster or None, "analysis": analysis}
+    imputations = jaxmiss.mice(frame, m, iterations, seed=seed, progress=True, **options)
+    notes = [*frame.attrs["notes"], *imputations.notes, *_write_long(imputations, out)]
+    document = replace(imputations._document(), notes=notes)
+    typer.echo(f"Wrote {out}", err=True)
+    if report is not None:
+        typer.echo(with_flags(document.text()))
+    output.write(document)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.report.fit_plots import INK, literal
+from jaxmiss.report.figures import INK, literal
 
 MOST_POINTS = 5000  # the likeliest outliers are always among them
 
@@ -62,7 +62,7 @@ def outliers(ax: Any, chance: pd.Series) -> None:
     if len(likely := np.flatnonzero(values > 0.9)) <= 12:
         for turn, row in enumerate(likely):
             place = {"xytext": (0, -11 if turn % 2 else 4), "textcoords": "offset points", "ha": "center"}
-            ax.annotate(literal(chance.index[row])[:16], (row, values[row]), fontsize=7, **place)
+            ax.annotate(literal(chance.index[row], 16), (row, values[row]), fontsize=7, **place)
     ax.set(xlabel="Row", ylabel="Outlier probability", ylim=(-0.03, 1.08))
 
 

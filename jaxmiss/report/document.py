@@ -1,4 +1,4 @@
-"""A result made of tables, notes and figures, as text, CSV, JSON or HTML."""
+"""A result made of tables, notes and figures, as text, CSV, JSON, HTML or a workbook."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.report import page, spreadsheet, text
+from jaxmiss.report import page, spreadsheet, text, workbook
+from jaxmiss.report.files import Format
 
 
 def _flat(table: pd.DataFrame) -> pd.DataFrame:
-    return table.reset_index(allow_duplicates=True)
+    """With the index as columns, unless it only counts the rows."""
+    counts = isinstance(table.index, pd.RangeIndex) and table.index.name is None
+    return table.reset_index(drop=counts, allow_duplicates=True)
 
 
 def _plain(value: Any) -> Any:
@@ -65,12 +68,21 @@ class Document:
         return json.dumps(_plain(content), indent=1, ensure_ascii=False)
 
     def html(self) -> str:
-        def content(table: pd.DataFrame) -> dict[str, Any]:
-            rows = _flat(table).astype(object).itertuples(index=False)
-            return {
-                "header": list(_flat(table)),
-                "rows": [[text.number(v) if isinstance(v, float) else v for v in row] for row in rows],
-            }
+        """The main table comes first, then the notes and the plots, then the other tables."""
+        tables: list[tuple[str, Any]] = [(title, [_flat(table)]) for title, table in self.tables.items() if len(table)]
+        middle = [("Notes", [list(self.notes)] * bool(self.notes)), ("Plots", self.figures)]
+        sections: dict[str, Any] = {}
+        for title, parts in [*tables[:1], *middle, *tables[1:]]:
+            if parts:
+                sections.setdefault(title, []).extend(parts)
+        return page.render(self.heading[0], self.heading[1:], sections)
 
-        tables = {title: content(table) for title, table in self.tables.items()}
-        return page.render_template("document.html", document=self, tables=tables, images=map(page.image, self.figures))
+    def xlsx(self) -> bytes:
+        """A sheet for each table, and one for the heading and the notes."""
+        about = pd.DataFrame({self.heading[0]: [*self.heading[1:], *self.notes]})
+        return workbook.as_xlsx([*((title, _flat(table)) for title, table in self.tables.items()), ("Notes", about)])
+
+    def encoded(self, form: Format) -> bytes:
+        """The contents of a file in that format."""
+        content = getattr(self, form)()
+        return content if isinstance(content, bytes) else content.rstrip("\n").encode() + b"\n"

@@ -1,38 +1,15 @@
 """The panels of ``Fit.plot()``."""
 
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxmiss.report.fonts import with_fallback_fonts
+from jaxmiss.report.figures import INK, literal
 
-Panel = Callable[[Any], None]
-INK = "#0072b2"
 MOST_TERMS = 60
+LONGEST_TERM = 50
 UNLIKE = 25  # a ratio of coefficients' sizes at which the smaller is no more than a dot
-
-
-def literal(text: Any) -> str:
-    """Text that matplotlib will not read as mathematics."""
-    return str(text).replace("$", r"\$")
-
-
-def figure(title: str, panels: Iterable[Panel], height: float = 4.0) -> Any:
-    """A pyplot figure with the panels side by side, in rows of at most three."""
-    from matplotlib import pyplot
-
-    panels = list(panels)
-    rows = -(-len(panels) // 3)
-    columns = -(-len(panels) // rows)
-    result = pyplot.figure(figsize=(5.2 * columns, height * rows), layout="constrained")
-    for j, panel in enumerate(panels):
-        ax = result.add_subplot(rows, columns, j + 1)
-        ax.spines[["top", "right"]].set_visible(False)
-        panel(ax)
-    result.suptitle(literal(title))
-    return with_fallback_fonts(result)
 
 
 def forest(ax: Any, table: pd.DataFrame, label: str = "Estimate and 95% interval", zero: bool = False) -> None:
@@ -42,7 +19,7 @@ def forest(ax: Any, table: pd.DataFrame, label: str = "Estimate and 95% interval
     place = np.arange(len(table))
     ax.hlines(place, table["conf_low"], table["conf_high"], color=INK)
     ax.plot(table["estimate"], place, "o", color=INK)
-    ax.set_yticks(place, [literal(term) for term in table.index])
+    ax.set_yticks(place, [literal(term, LONGEST_TERM) for term in table.index])
     ax.set(xlabel=label, ylim=(len(table) - 0.5, -0.5))
     ax.grid(axis="x", color="0.9")
     if zero:
@@ -91,7 +68,7 @@ def trace(ax: Any, values: np.ndarray) -> None:
 def paths(ax: Any, draws: pd.DataFrame, burn_in: int) -> None:
     """SAEM's coefficients at each sweep, in standard errors from their estimates."""
     shown = draws.iloc[:, :10]
-    ax.plot(shown.to_numpy(), linewidth=0.6, label=[literal(name) for name in shown])
+    ax.plot(shown.to_numpy(), linewidth=0.6, label=[" " + literal(name, 30) for name in shown])
     ax.axvline(burn_in, color="0.5", linestyle="--", linewidth=0.8)
     ax.set(xlabel="SAEM sweep (dashed: end of burn-in)", ylabel="Standard errors from the estimate")
     ax.legend(frameon=False, fontsize=8, ncols=2)
@@ -100,7 +77,7 @@ def paths(ax: Any, draws: pd.DataFrame, burn_in: int) -> None:
 def correlations(ax: Any, matrix: pd.DataFrame) -> None:
     """A heat map of a correlation matrix."""
     image = ax.imshow(matrix, vmin=-1, vmax=1, cmap="RdBu_r")
-    names = [literal(name) for name in matrix.columns]
+    names = [literal(name, 24) for name in matrix.columns]
     if len(names) <= 30:
         ax.set_xticks(range(len(names)), names, rotation=45, ha="right")
         ax.set_yticks(range(len(names)), names)

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.report.fit_plots import INK, literal
-from jaxmiss.report.fonts import with_fallback_fonts
-from jaxmiss.report.imputation_plots import IMPUTED
+from jaxmiss.report.figures import ACCENT, INK, literal, with_fallback_fonts
 
 KINDS = ("matrix", "patterns")
 MOST_COLUMNS, MOST_BANDS, MOST_PATTERNS = 60, 500, 20
@@ -18,7 +16,7 @@ OBSERVED = "#e4edf3"
 def _cells(ax: Any, shares: np.ndarray, labels: list[str], rows: int) -> None:
     from matplotlib.colors import LinearSegmentedColormap
 
-    colours = LinearSegmentedColormap.from_list("gaps", [OBSERVED, IMPUTED])
+    colours = LinearSegmentedColormap.from_list("gaps", [OBSERVED, ACCENT])
     extent = -0.5, len(labels) - 0.5, rows + 0.5, 0.5
     ax.imshow(shares, aspect="auto", interpolation="none", cmap=colours, vmin=0, vmax=1, extent=extent)
     ax.vlines(np.arange(len(labels) - 1) + 0.5, 0.5, rows + 0.5, color="white", linewidth=1)
@@ -27,7 +25,7 @@ def _cells(ax: Any, shares: np.ndarray, labels: list[str], rows: int) -> None:
 
 
 def _label(name: Any) -> str:
-    return literal(name if len(str(name)) <= 24 else str(name)[:23] + "…")
+    return literal(name, 24)
 
 
 def _matrix(figure: Any, gaps: pd.DataFrame, of: int) -> None:

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmiss.report import fit_plots, mixed_plots
-from jaxmiss.report.fit_plots import INK, Panel, literal
+from jaxmiss.report.figures import ACCENT, INK, Panel, literal
 
-ACCENT = "#d55e00"
 MOST_POINTS = 3000
 MOST_COUNTS = 25
 MOST_PANELS = 9

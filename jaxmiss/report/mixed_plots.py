@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.report.fit_plots import INK, Panel, correlations, literal
+from jaxmiss.report.figures import ACCENT, INK, Panel, literal
+from jaxmiss.report.fit_plots import correlations
 
 MOST_POINTS = 5000
 MOST_LABELS = 40
@@ -15,7 +16,7 @@ MOST_EFFECTS = 9
 
 
 def _label(value: Any) -> str:
-    return literal(":".join(map(str, value)) if isinstance(value, tuple) else value)
+    return literal(":".join(map(str, value)) if isinstance(value, tuple) else value, 30)
 
 
 def _thinned(values: np.ndarray) -> np.ndarray:
@@ -42,7 +43,7 @@ def against_fitted(ax: Any, fitted: pd.Series, values: pd.Series, label: str, ce
     x, y = (series.to_numpy()[values.notna().to_numpy()] for series in (fitted, values))
     bins, shown = np.array_split(np.argsort(x), int(np.clip(len(x) // 20, 2, 20))), _thinned(y)
     ax.plot(x[shown], y[shown], ".", color=INK, alpha=0.6 if len(x) < 1000 else 0.25, markeredgewidth=0)
-    ax.plot([x[b].mean() for b in bins], [y[b].mean() for b in bins], color="#d55e00")
+    ax.plot([x[b].mean() for b in bins], [y[b].mean() for b in bins], color=ACCENT)
     ax.axhline(centre, color="0.4", linewidth=0.8)
     ax.set(xlabel="Fitted value", ylabel=label)
 

@@ -3,12 +3,27 @@
 import base64
 import io
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from jaxmiss.report import text
 
 
-def image(draw: Callable[[], Any]) -> str:
-    """The figure that `draw` returns, as a data URL. Its text stays text, so the browser's fonts serve every script."""
+class Folded(NamedTuple):
+    """A table or preformatted text, shown on a click."""
+
+    summary: str
+    content: pd.DataFrame | str
+
+
+# A paragraph, a list, a list of definitions, a table without its index, something folded, or what draws a figure.
+Part = str | list[str] | dict[str, str] | pd.DataFrame | Folded | Callable[[], Any]
+
+
+def _image(draw: Callable[[], Any]) -> dict[str, Any]:
+    """The figure as a data URL. Its text stays text, so the browser's fonts serve every script."""
     import matplotlib
 
     buffer = io.BytesIO()
@@ -20,11 +35,36 @@ def image(draw: Callable[[], Any]) -> str:
         from matplotlib import pyplot
 
         pyplot.close(figure)
-    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+    source = "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return {"source": source, "title": figure.get_suptitle() or "Plot", "least": round(55 * figure.get_figwidth())}
 
 
-def render_template(name: str, **values: Any) -> str:
+def _table(table: pd.DataFrame) -> dict[str, Any]:
+    """Columns of text are aligned to the left, and all others to the right."""
+    columns = [column for _, column in table.items()]
+    cells = [
+        [text.number(v) if isinstance(v, float) or v is None or v is pd.NA else v for v in column.tolist()]
+        for column in columns
+    ]
+    left = [column.dtype.kind in "OU" for column in columns]
+    return {"header": list(table), "left": left, "rows": zip(*cells, strict=True)}
+
+
+def _tagged(part: Part) -> tuple[str, Any]:
+    match part:
+        case Folded(summary, content):
+            return "folded", (summary, ("code", content) if isinstance(content, str) else _tagged(content))
+        case pd.DataFrame():
+            return "table", _table(part)
+        case str() | list() | dict():
+            return {str: "paragraph", list: "list", dict: "definitions"}[type(part)], part
+    return "image", _image(part)
+
+
+def render(title: str, lead: Sequence[Part], sections: Mapping[str, Sequence[Part]]) -> str:
+    """A page with `lead` under its title, then links to the `sections`, then those."""
     import jinja2
 
     loader = jinja2.PackageLoader("jaxmiss.report", ".")
-    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template(name).render(**values)
+    template = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("page.html")
+    return template.render(title=title, lead=lead, sections=sections, tagged=_tagged)

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Hashable, Iterable
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pandas as pd
 
@@ -17,7 +16,10 @@ def _inert(cell: Any) -> Any:
 
 
 def _formulas(column: pd.Series) -> bool:
-    return column.dtype.kind in "OU" and any(_inert(cell) is not cell for cell in set(column.dropna().astype(str)))
+    if column.dtype.kind not in "OU":
+        return False
+    cells = column.astype("string")
+    return any(_inert(cell) is not cell for cell in cells[cells.str.contains("^[^0-9A-Za-z]", na=False)].unique())
 
 
 def marked_columns(table: pd.DataFrame) -> list[Hashable]:
@@ -51,26 +53,25 @@ def as_csv(table: pd.DataFrame) -> str:
     return _safe(table).to_csv(index=False, lineterminator="\n")
 
 
-def write_csv(parts: Iterable[pd.DataFrame], path: Path, separator: str) -> None:
+def write_csv(parts: Iterable[pd.DataFrame], file: BinaryIO, separator: str) -> None:
     """Tables with the same columns, stacked. Gaps in text are NA, since R takes an empty cell for a level."""
     import pyarrow
     from pyarrow import csv
 
-    with path.open("wb") as file:
-        for number, part in enumerate(map(_safe, parts)):
-            for name in part.select_dtypes(exclude="number"):
-                part[name] = part[name].astype("string").fillna("NA")
-            options = csv.WriteOptions(include_header=not number, delimiter=separator)
-            csv.write_csv(pyarrow.Table.from_pandas(part, preserve_index=False), file, options)
+    for number, part in enumerate(map(_safe, parts)):
+        for name in part.select_dtypes(exclude="number"):
+            part[name] = part[name].astype("string").fillna("NA")
+        options = csv.WriteOptions(include_header=not number, delimiter=separator)
+        csv.write_csv(pyarrow.Table.from_pandas(part, preserve_index=False), file, options)
 
 
-def write_parquet(parts: Iterable[pd.DataFrame], path: Path) -> None:
+def write_parquet(parts: Iterable[pd.DataFrame], file: BinaryIO) -> None:
     import pyarrow
     from pyarrow import parquet
 
     tables = (pyarrow.Table.from_pandas(part, preserve_index=False) for part in parts)
     first = next(tables)
-    with parquet.ParquetWriter(path, first.schema) as writer:
+    with parquet.ParquetWriter(file, first.schema) as writer:
         writer.write_table(first)
         for table in tables:
             writer.write_table(table.cast(first.schema))

@@ -1,26 +1,18 @@
 """A study's figures. Each function draws on the matplotlib figure it is given, and returns it."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxmiss.report.fit_plots import literal
+from jaxmiss.report.figures import literal
 from jaxmiss.report.study_view import StudyView, settings_label
 
-COLOURS = [
-    "#000000",
-    "#d55e00",
-    "#e69f00",
-    "#cc79a7",
-    "#8c564b",
-    "#999933",
-    "#999999",
-    "#56b4e9",
-    "#7f3fbf",
-    "#0072b2",
+COLOURS = (
+    "#000000", "#d55e00", "#e69f00", "#cc79a7", "#8c564b", "#999933", "#999999", "#56b4e9", "#7f3fbf", "#0072b2",
     "#009e73",
-]
+)  # fmt: skip
 MARKERS = "osD^v<>PX*h."
 MEASURES = {"bias": "Bias", "rmse": "RMSE", "coverage": "Coverage"}
 ZIP_HEIGHT, ZIP_WIDTH, ZIP_GAP = 100, 121, 10
@@ -45,7 +37,7 @@ def _measure(ax: Any, view: StudyView, rows: pd.DataFrame, measure: str) -> None
             x = place + 0.8 * ((k + 0.5) / len(view.methods) - 0.5)
             ax.vlines(x, low, high, color=colour)
         style = {"color": colour, "marker": MARKERS[k % len(MARKERS)], "linestyle": "-" if numeric else ""}
-        ax.plot(x, y, markersize=4, linewidth=1.2, label=literal(method), **style)
+        ax.plot(x, y, markersize=4, linewidth=1.2, label=" " + literal(method, 40), **style)
     if not numeric:
         ax.set_xticks(range(len(values)), ["" if value is None else literal(value) for value in values])
     elif len(values) <= 6:
@@ -57,11 +49,12 @@ def _measure(ax: Any, view: StudyView, rows: pd.DataFrame, measure: str) -> None
 def curves(figure: Any, view: StudyView, term: str, facets: list[dict[str, Any]]) -> Any:
     """Bias, RMSE and coverage along the axis, with 95% Monte Carlo bands: a column of panels per facet."""
     measures = [measure for measure in MEASURES if view.rows(term, {})[measure].notna().any()] or ["bias"]
-    width, height = 3.1 + max(4.0, 2.8 * len(facets)), 1.1 + 2.2 * len(measures)
+    legend = 0.9 + 0.075 * min(40, max(map(len, view.methods)))
+    width, height = 0.9 + legend + max(4.0, 2.8 * len(facets)), 1.1 + 2.2 * len(measures)
     figure.set_size_inches(width, height)
     margins = {
         "left": 0.9 / width,
-        "right": 1 - 2.2 / width,
+        "right": 1 - legend / width,
         "bottom": 0.55 / height,
         "top": 1 - 0.7 / height,
     }
@@ -77,7 +70,7 @@ def curves(figure: Any, view: StudyView, term: str, facets: list[dict[str, Any]]
         rows = view.rows(term, facet)
         for ax, measure in zip(column, measures, strict=True):
             _measure(ax, view, rows, measure)
-        column[0].set_title(literal(settings_label(facet)), fontsize=10)
+        column[0].set_title(literal(textwrap.fill(settings_label(facet), 36)), fontsize=10)
         column[-1].set_xlabel(literal((view.axis or "").replace(".", " ").removeprefix("data ")))
     for ax, measure in zip(axes[:, 0], measures, strict=True):
         ax.set_ylabel(MEASURES[measure])
@@ -122,24 +115,30 @@ def zips(figure: Any, view: StudyView, term: str, intervals: dict[int, pd.DataFr
             panel = image[i * high : i * high + ZIP_HEIGHT, j * wide : j * wide + ZIP_WIDTH]
             panel[:] = _zip_panel(rows[rows["method"] == method], reaches[j])
     cell = min(2.0, 9.6 / len(intervals))
-    top = 0.5 + 0.16 * max(1, view.scenarios.shape[1])
-    width, height = max(7.0, 1.9 + cell * len(intervals)), top + 0.45 + 0.85 * cell * len(methods)
+    settings = view.scenarios.loc[list(intervals)]
+    same = settings.columns[settings.nunique() == 1]
+    labels = [
+        "\n".join(textwrap.fill(settings_label({key: settings.at[index, key]}), int(16 * cell)) for key in settings.columns.drop(same))
+        for index in intervals
+    ]
+    top = 0.66 + 0.14 * max(label.count("\n") for label in labels)
+    left = 0.4 + 0.07 * min(40, max(map(len, methods)))
+    width, height = max(7.0, left + 0.1 + cell * len(intervals)), top + 0.45 + 0.85 * cell * len(methods)
     figure.set_size_inches(width, height)
-    ax = figure.add_axes((1.8 / width, 0.45 / height, cell * len(intervals) / width, 1 - (top + 0.45) / height))
+    ax = figure.add_axes((left / width, 0.45 / height, cell * len(intervals) / width, 1 - (top + 0.45) / height))
     ax.imshow(image, aspect="auto", interpolation="none")
     ax.autoscale(False)
     ax.vlines(wide * np.arange(len(intervals)) + ZIP_WIDTH // 2, 0, len(image) - ZIP_GAP, "0.15", linewidth=0.5)
     nominal = high * np.arange(len(methods)) + (1 - view.level) * ZIP_HEIGHT - 0.5
     ax.hlines(nominal, 0, image.shape[1] - ZIP_GAP, "0.15", linewidth=0.5, linestyles="dashed")
-    settings = view.scenarios.to_dict("index")
-    labels = [literal(settings_label(settings[index], "\n")) for index in intervals]
-    ax.set_xticks(wide * np.arange(len(labels)) + ZIP_WIDTH / 2, labels, fontsize=8)
-    ax.set_yticks(high * np.arange(len(methods)) + ZIP_HEIGHT / 2, [literal(method) for method in methods], fontsize=9)
+    ax.set_xticks(wide * np.arange(len(labels)) + ZIP_WIDTH / 2, list(map(literal, labels)), fontsize=8)
+    ax.set_yticks(high * np.arange(len(methods)) + ZIP_HEIGHT / 2, [literal(method, 40) for method in methods], fontsize=9)
     ax.tick_params(length=0, labeltop=True, labelbottom=False)
     ax.spines[:].set_visible(False)
     for j, reach in enumerate(reaches):
         ax.text(wide * j + ZIP_WIDTH / 2, len(image), f"±{reach:.2g}", ha="center", va="top", fontsize=8)
     caption = "Panels are centred on the truth. Orange intervals miss it, and should end at the dashed line."
     figure.text(0.5, 0.08 / height, caption, ha="center", fontsize=9)
-    figure.suptitle(literal(view.title(term)), y=1 - 0.1 / height)
+    shared = settings_label({key: settings[key].iloc[0] for key in same})
+    figure.suptitle(literal(view.title(term) + f" ({shared})" * bool(shared)), y=1 - 0.1 / height)
     return figure

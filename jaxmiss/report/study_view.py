@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from jaxmiss.report import text
+
 MOST_FACETS = 24
 
 
-def settings_label(settings: dict[str, Any], joiner: str = ", ") -> str:
+def settings_label(settings: dict[str, Any]) -> str:
     """Grid values in words, such as ``mar, rate 0.3``."""
     named = {key.partition(".")[2]: value for key, value in settings.items()}
-    return joiner.join(
+    return ", ".join(
         str(value).upper().replace("NI", "NI-") if key == "mechanism" else f"{key} {value}"
         for key, value in named.items()
     )
@@ -45,6 +48,10 @@ class StudyView:
         return self.config["analysis"]["level"]
 
     @property
+    def caveats(self) -> list[str]:
+        return [] if self.complete else ["The study is unfinished: these are the replicates done so far."]
+
+    @cached_property
     def axis(self) -> str | None:
         """The missing rate if it varies; otherwise the last numeric key, or the last key."""
         keys = list(self.scenarios.columns)
@@ -88,8 +95,7 @@ class StudyView:
                 lines.setdefault(row["method"], {})[column] = cell
             if lines:
                 table = pd.DataFrame.from_dict(lines, orient="index").rename_axis(columns=settings_label(facet))
-                with pd.option_context("display.unicode.east_asian_width", True):
-                    blocks.append(table.to_string(na_rep="", col_space=14, line_width=120))
+                blocks.append(text.aligned(table, col_space=14, line_width=120))
         truth = f" (true value {everywhere['truth'].iloc[0]:.4g})" if everywhere["truth"].nunique() == 1 else ""
         counts = everywhere["n_ok"] + everywhere["n_failed"]
         done = " to ".join(dict.fromkeys([f"{counts.min():,}", f"{counts.max():,}"]))
@@ -98,5 +104,4 @@ class StudyView:
         footer = [f"The typical Monte Carlo error of a bias is {error:.2g}."] if error > 0 else []
         footer += ["[k] counts the replicates that failed, and are left out."] if everywhere["n_failed"].any() else []
         footer += [f"Only the first {MOST_FACETS} of {len(facets)} blocks are shown."] * (len(facets) > MOST_FACETS)
-        footer += [] if self.complete else ["The study is unfinished: these are the replicates done so far."]
-        return "\n\n".join([heading, *blocks, "\n".join(footer)]).rstrip()
+        return text.printable("\n\n".join([heading, *blocks, "\n".join(footer + self.caveats)]).rstrip())

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-# A terminal would obey these.
+# A terminal would obey these, and SVG forbids them.
 _CONTROLS = {code: "?" for code in [*range(32), *range(127, 160)] if code != ord("\n")}
 
 
@@ -17,6 +17,16 @@ def number(value: Any) -> str:
     return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
+def printable(text: str) -> str:
+    return text.translate(_CONTROLS)
+
+
+def aligned(table: pd.DataFrame, **options: Any) -> str:
+    """`table` in columns, which wide characters do not shift."""
+    with pd.option_context("display.unicode.east_asian_width", True):
+        return table.to_string(float_format=number, na_rep="", **options)
+
+
 def _unnamed(table: pd.DataFrame) -> pd.DataFrame:
     return table.rename_axis([None] * table.index.nlevels)
 
@@ -25,17 +35,16 @@ def as_text(heading: Iterable[str], table: pd.DataFrame | None, notes: Iterable[
     """A heading, a table and notes, for a terminal."""
     lines, remarks = list(heading), [f"Note: {note}" for note in notes]
     if table is not None:
-        with pd.option_context("display.unicode.east_asian_width", True):
-            lines += ["", _unnamed(table).to_string(float_format=number, na_rep=""), *[""] * bool(remarks)]
-    return "\n".join(lines + remarks).translate(_CONTROLS)
+        lines += ["", aligned(_unnamed(table)), *[""] * bool(remarks)]
+    return printable("\n".join(lines + remarks))
 
 
 def as_html(heading: Iterable[str], table: pd.DataFrame | None, notes: Iterable[str]) -> str:
-    """A heading, a table and notes, for a notebook."""
+    """A heading, a table and notes, for a notebook, which must not typeset a name with dollar signs."""
     top = "<br>".join(escape(line) for line in heading)
     remarks = "".join(f"<li>{escape(note)}</li>" for note in notes)
     body = "" if table is None else _unnamed(table).to_html(float_format=number, na_rep="", escape=True, border=0)
-    return f"<div><p>{top}</p>{body}<ul>{remarks}</ul></div>"
+    return f'<div class="tex2jax_ignore mathjax_ignore"><p>{top}</p>{body}<ul>{remarks}</ul></div>'
 
 
 class Summary(str):

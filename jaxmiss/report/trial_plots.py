@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.report.fit_plots import INK, literal
+from jaxmiss.report.figures import ACCENT, INK, literal
 
-COLOURS = (INK, "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+COLOURS = (INK, ACCENT, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 MOST_TICKS = 12
 
 
@@ -79,7 +79,7 @@ def association(ax: Any, table: pd.DataFrame, label: str) -> None:
     lines = table.groupby(level=others[0] if len(others) == 1 else others) if others else [("", table)]
     for j, (name, own) in enumerate(lines):
         place, colour = own.index.get_level_values(-1), COLOURS[j % len(COLOURS)]
-        ax.plot(place, own["estimate"], ".-", color=colour, label=f" {name}")
+        ax.plot(place, own["estimate"], ".-", color=colour, label=" " + literal(name))
         if "conf_low" in own:
             ax.fill_between(place, own["conf_low"], own["conf_high"], color=colour, alpha=0.15, linewidth=0)
     if "conf_low" in table:

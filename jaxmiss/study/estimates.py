@@ -1,7 +1,7 @@
 """Per-replicate results as Parquet: one row per replicate, method and term, in that order."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -10,8 +10,11 @@ import pyarrow.parquet as pq
 
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.study.estimators import Scores
-from jaxmiss.study.folder import Chunk, Folder, atomic
+from jaxmiss.report.files import atomic
+from jaxmiss.study.folder import Chunk, Folder
+
+if TYPE_CHECKING:
+    from jaxmiss.study.estimators import Scores
 
 NUMBERS = ("estimate", "std_error", "df", "conf_low", "conf_high")
 FLAGS = ("covered", "rejected")
@@ -39,7 +42,7 @@ def write_chunk(
     chunk: Chunk,
     settings: dict[str, Any],
     rows: dict[str, list[Any]],
-    scores: Scores,
+    scores: "Scores",
     seconds: np.ndarray,
 ) -> None:
     """Store `scores` (replicates, rows), whose `rows` are described by their method, term and truth.

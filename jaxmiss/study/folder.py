@@ -1,16 +1,16 @@
 """A study's result folder. docs/results.md describes the format, which later releases must keep reading."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import filelock
 
 from jaxmiss.errors import InputError
+from jaxmiss.report.files import atomic
 
 FORMAT_VERSION = 1
 RECORD, ESTIMATES, SUMMARY, REPORT, LOCK = "study.json", "estimates", "summary.csv", "report.html", ".lock"
@@ -23,20 +23,6 @@ class Chunk(NamedTuple):
     scenario: int
     start: int
     stop: int
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears at `path` whole or not at all. Parquet readers ignore its hidden draft."""
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 class Folder:

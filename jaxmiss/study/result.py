@@ -1,10 +1,11 @@
 """A study's results, read from its folder."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -14,21 +15,27 @@ import pyarrow.compute as pc
 from jaxmiss.batch.devices import worker_count
 from jaxmiss.batch.runner import run_in_order
 from jaxmiss.errors import InputError, check_choice, check_integer
-from jaxmiss.report import study_plots
+from jaxmiss.report import study_page, study_plots
+from jaxmiss.report.document import Document
+from jaxmiss.report.figures import with_fallback_fonts
 from jaxmiss.report.study_view import StudyView
 from jaxmiss.study import measures
 from jaxmiss.study.config import Config, plain
 from jaxmiss.study.estimates import read_chunk, read_seconds, settings_table
 from jaxmiss.study.folder import Folder
-from jaxmiss.study.plan import Plan
+
+if TYPE_CHECKING:
+    from jaxmiss.study.plan import Plan
 
 ZIP_REPLICATES = 2000
+MOST_FACETS, MOST_ZIPS = 6, 12  # in one figure
+SCORED = ["ok", "boundary", "unreliable"]
 
 
 class StudyResult:
     """The results in a folder, finished or not. Tables are read when first used."""
 
-    def __init__(self, folder: Folder, plan: Plan | None = None, owner: Any = None) -> None:
+    def __init__(self, folder: Folder, plan: "Plan | None" = None, owner: Any = None) -> None:
         self._folder, self._plan = folder, plan
         self._owner = owner  # keeps a temporary folder alive
         self._record = folder.read_record()
@@ -91,6 +98,17 @@ class StudyResult:
         return pa.concat_tables(read_chunk(self._folder, chunk, self.replicates) for chunk in self._chunks).to_pandas()
 
     @cached_property
+    def failures(self) -> pd.DataFrame:
+        """A row per scenario, replicate and method that failed, with its status. `replay` gives its data."""
+        self._require_chunks()
+        columns, parts = ["replicate", "method", "status"], {}
+        for scenario, group in groupby(self._chunks, lambda chunk: chunk.scenario):
+            tables = (read_chunk(self._folder, chunk, self.replicates, columns) for chunk in group)
+            failed = pa.concat_tables(table.filter(~pc.field("status").isin(SCORED)) for table in tables).to_pandas()
+            parts[scenario] = failed.astype({"method": str, "status": str}).drop_duplicates().assign(scenario=scenario)
+        return self._with_settings(parts)[[*self.scenarios.columns, "scenario", *columns]]
+
+    @cached_property
     def timing(self) -> pd.DataFrame:
         """Each method's seconds per replicate in each scenario, on one core and without compiling."""
         self._require_chunks()
@@ -111,7 +129,7 @@ class StudyResult:
         if not chunks:
             return pd.DataFrame(columns=columns)
         tables = (read_chunk(self._folder, chunk, min(self.replicates, ZIP_REPLICATES), columns) for chunk in chunks)
-        wanted = pc.field("term").isin(terms) & pc.field("status").isin(["ok", "boundary", "unreliable"])
+        wanted = pc.field("term").isin(terms) & pc.field("status").isin(SCORED)
         return pa.concat_tables(table.filter(wanted) for table in tables).to_pandas().dropna()
 
     @cached_property
@@ -130,34 +148,55 @@ class StudyResult:
         """Bias and coverage of one term across the grid, as text."""
         return self.view.text_table(self._term(term))
 
-    def plot(self, term: str | None = None) -> Any:
-        """A figure of one term's bias, RMSE and coverage across the grid."""
+    def plot(self, term: str | None = None, where: Mapping[str, Any] | None = None) -> Any:
+        """A figure of one term's bias, RMSE and coverage across the grid, or where it has the values in `where`."""
         from matplotlib import pyplot
 
-        return study_plots.curves(pyplot.figure(), self.view, self._term(term), self.view.facets()[:6])
+        term, view = self._term(term), self.view
+        if where:
+            shown = self.scenarios.loc[self._matching(where)]
+            kept = self.summary.merge(shown, on=list(shown.columns))
+            view = replace(view, scenarios=shown, summary=kept)
+        facets = view.facets()
+        figure = study_plots.curves(pyplot.figure(), view, term, facets[:MOST_FACETS])
+        return self._finished(figure, len(facets), MOST_FACETS)
 
-    def zip_plot(self, term: str | None = None) -> Any:
+    def zip_plot(self, term: str | None = None, where: Mapping[str, Any] | None = None) -> Any:
         """A figure of one term's intervals in each scenario, ranked by how nearly they miss the truth."""
         from matplotlib import pyplot
 
-        term = self._term(term)
-        shown = {index: self._intervals(index, [term]) for index in self.scenarios.index[:12]}
-        return study_plots.zips(pyplot.figure(), self.view, term, shown)
+        term, chosen = self._term(term), self._matching(where or {})
+        shown = {index: self._intervals(index, [term]) for index in chosen[:MOST_ZIPS]}
+        return self._finished(study_plots.zips(pyplot.figure(), self.view, term, shown), len(chosen), MOST_ZIPS)
+
+    @staticmethod
+    def _finished(figure: Any, count: int, most: int) -> Any:
+        if count > most:
+            figure.text(0.995, 0.995, f"First {most} of {count}; choose with where=", ha="right", va="top", fontsize=8)
+        return with_fallback_fonts(figure)
+
+    def _matching(self, where: Mapping[str, Any]) -> list[int]:
+        """The scenarios with these grid values."""
+        stored, shown = self._record["scenarios"], self.scenarios.to_dict("index")
+        if not isinstance(where, Mapping):
+            raise InputError(f"Choose scenarios by a dict of grid values, such as {stored[0]}, not {where!r}.")
+        wanted = plain(where)
+        for key in wanted:
+            check_choice("grid key", key, stored[0])
+        found = [i for i, s in enumerate(stored) if all(v in (s[k], shown[i][k]) for k, v in wanted.items())]
+        if not found:
+            raise InputError(f"0 scenarios match {wanted}. The grid is {self.config['grid']}.")
+        return found
 
     def _scenario_index(self, scenario: int | Mapping[str, Any] | None) -> int:
         stored = self._record["scenarios"]
-        if scenario is None or isinstance(scenario, Mapping | pd.Series):
-            wanted = {} if scenario is None else plain(dict(scenario))
-            if isinstance(scenario, pd.Series):
-                wanted = {key: value for key, value in wanted.items() if key in stored[0]}
-            for key in wanted:
-                check_choice("grid key", key, stored[0])
-            shown = self.scenarios.to_dict("index")
-            found = [i for i, s in enumerate(stored) if all(v in (s[k], shown[i][k]) for k, v in wanted.items())]
-            if len(found) != 1:
-                raise InputError(f"{len(found)} scenarios match {wanted}. Name one, such as {stored[0]}.")
-            return found[0]
-        return check_integer("scenario", scenario, 0, len(stored) - 1)
+        if isinstance(scenario, pd.Series):
+            scenario = {key: value for key, value in scenario.items() if key in stored[0]}
+        if scenario is not None and not isinstance(scenario, Mapping):
+            return check_integer("scenario", scenario, 0, len(stored) - 1)
+        if len(found := self._matching(scenario or {})) > 1:
+            raise InputError(f"{len(found)} scenarios match. Name one, such as {stored[0]}.")
+        return found[0]
 
     def replay(
         self,
@@ -169,9 +208,11 @@ class StudyResult:
     ) -> pd.DataFrame:
         """The data set that the methods saw in one replicate; with `complete`, before values were removed.
 
-        `scenario` is a number, a dict of grid values, or a row of `estimates`. A folder cannot hold functions or
+        `scenario` is a number, a dict of grid values, or a row of `failures` or `estimates`. A folder cannot hold functions or
         frames, so if the study had them and was opened with `open_study`, pass its `config` again.
         """
+        from jaxmiss.study.plan import Plan  # imports every model, which reading results does not need
+
         index = self._scenario_index(scenario)
         check_integer("replicate", replicate, 0, self.replicates - 1)
         plan = self._plan if config is None else Plan(config, self.replicates)
@@ -191,6 +232,15 @@ class StudyResult:
         samples = chosen.samples(replicate // chosen.span * chosen.span)
         values = np.asarray(samples.complete if complete else samples.observed)[replicate % chosen.span]
         return pd.DataFrame(values, columns=chosen.source.columns, copy=True)
+
+    def to_html(self) -> str:
+        """The report, as in the folder's report.html."""
+        return study_page.render(self.view)
+
+    def _document(self) -> Document:
+        tables = {"Summary": self.summary, "Failures": self.view.failures(), "Timing": self.timing}
+        size = f"{len(self.scenarios):,} scenarios of {self.replicates:,} replicates"
+        return Document(["Monte Carlo study", size], tables, self.view.caveats, {"complete": self.complete})
 
     def __repr__(self) -> str:
         return self.table() if self._chunks else f"An unfinished study in {self.path}"

@@ -9,13 +9,13 @@ from typing import Any
 
 from jaxmiss.batch.cluster import connected
 from jaxmiss.errors import InputError
-from jaxmiss.report import study_page
+from jaxmiss.report.files import atomic
 from jaxmiss.report.progress import is_watched, progress_bar
 from jaxmiss.report.spreadsheet import as_csv
 from jaxmiss.study import computing
 from jaxmiss.study.config import Config
 from jaxmiss.study.estimates import settings_table, write_chunk
-from jaxmiss.study.folder import ESTIMATES, REPORT, SUMMARY, Chunk, Folder, atomic
+from jaxmiss.study.folder import ESTIMATES, REPORT, SUMMARY, Chunk, Folder
 from jaxmiss.study.plan import Plan
 from jaxmiss.study.result import StudyResult
 
@@ -97,7 +97,6 @@ def run_study(
             with atomic(folder.path / SUMMARY) as file:
                 file.write(as_csv(result.summary).encode())
         if temporary is None and report:
-            page = study_page.render(result.view)
             with atomic(folder.path / REPORT) as file:
-                file.write(page.encode())
+                file.write(result.to_html().encode())
     return result
