@@ -11,6 +11,7 @@ from .models.chained.mice import mice as mice
 from .models.deletion import listwise as listwise
 from .models.deletion import pairwise as pairwise
 from .models.describe import describe as describe
+from .models.export import export as export
 from .models.fit import Fit as Fit
 from .models.hypothesis import TestResult as TestResult
 from .models.imputations import Imputations as Imputations
@@ -30,6 +31,7 @@ from .models.regression.fitting import linear as linear
 from .models.regression.fitting import logistic as logistic
 from .models.regression.ni_test import ni_test as ni_test
 from .models.stored import from_long as from_long
+from .models.trials.dropout import dropout as dropout
 from .models.trials.sensitivity import sensitivity as sensitivity
 from .models.trials.shared import shared_parameter as shared_parameter
 from .models.weighting import ipw as ipw

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from jaxmiss.errors import InputError
+from jaxmiss.extras import optional
 
 CONNECT_SECONDS = 15
 _prepared: dict[bytes, Callable[[Any], Any]] = {}
@@ -17,10 +18,7 @@ _preparing = threading.Lock()
 @contextmanager
 def connected(scheduler: Any) -> Iterator[Any]:
     """The caller's own client, left open; or a new one for an address or a cluster object."""
-    try:
-        import distributed
-    except ImportError:
-        raise InputError('A cluster needs Dask. Install the cluster extra: pip install ".[cluster]".') from None
+    distributed = optional("distributed", "cluster", "A cluster")
     if isinstance(scheduler, distributed.Client):
         yield scheduler
         return

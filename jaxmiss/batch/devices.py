@@ -5,6 +5,7 @@ import os
 import jax
 
 from jaxmiss.errors import InputError, check_choice
+from jaxmiss.extras import advice
 
 DEVICES = ("auto", "cpu", "gpu")
 
@@ -20,7 +21,7 @@ def use_device(name: str = "auto") -> str:
     if name == "cpu" and not on_cpu():
         raise InputError("JAX already computes on an accelerator. Choose the device first, or set JAX_PLATFORMS=cpu.")
     if name == "gpu" and jax.default_backend() != "gpu":
-        raise InputError('JAX finds no GPU. It needs an NVIDIA driver and the cuda extra: pip install ".[cuda]".')
+        raise InputError(f"JAX finds no GPU. It needs an NVIDIA driver and {advice('cuda')}")
     return description()
 
 

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import jaxmiss
-from jaxmiss.cli.common import Device, Seed, lists, pairs, several, working
-from jaxmiss.cli.output import Force, Formats, Out, Output, check_writable
-from jaxmiss.cli.source import Source
-from jaxmiss.report.files import Format, atomic
+from jaxmiss.cli.common import Device, Seed, pairs, several, working
 from jaxmiss.cli.impute import Exclude, included
+from jaxmiss.cli.output import Force, Formats, Out, Output
+from jaxmiss.cli.source import Source
 from jaxmiss.errors import InputError, check_choice
 
 if TYPE_CHECKING:
@@ -58,9 +57,14 @@ def fit(
     settings: Annotated[
         list[str] | None, several("--set", "OPTION=VALUE", "An option of the model's Python function.")
     ] = None,
-    means: Annotated[str | None, typer.Option("--ls-means", metavar="COLUMN", help="Add this factor's LS-means and their differences.")] = None,
+    means: Annotated[
+        str | None,
+        typer.Option("--ls-means", metavar="COLUMN", help="Add this factor's LS-means and their differences."),
+    ] = None,
     by: Annotated[list[str] | None, several("--by", "COLUMN", "Give those at each of its values.")] = None,
-    reference: Annotated[str | None, typer.Option(metavar="LEVEL", help="Of the differences. Default: the first.")] = None,
+    reference: Annotated[
+        str | None, typer.Option(metavar="LEVEL", help="Of the differences. Default: the first.")
+    ] = None,
     seed: Seed = 0,
     out: Out = None,
     form: Formats = None,

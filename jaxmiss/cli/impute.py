@@ -8,10 +8,10 @@ import typer
 
 import jaxmiss
 from jaxmiss.cli.common import Device, Seed, lists, pairs, several, with_flags
-from jaxmiss.cli.output import Force, Formats, Out, Output, check_writable
+from jaxmiss.cli.output import Force, Formats, Output, check_writable
 from jaxmiss.cli.source import Source
-from jaxmiss.report.files import Format, atomic
 from jaxmiss.errors import InputError, listing
+from jaxmiss.report.files import atomic
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 import jaxmiss
-from jaxmiss.cli.common import Device, Seed, lists, pairs, several, with_flags, working
-from jaxmiss.cli.output import Force, Formats, Out, Output, check_writable
+from jaxmiss.cli.common import Device, Seed, several, with_flags, working
+from jaxmiss.cli.output import Force, Output
 from jaxmiss.cli.source import Source
-from jaxmiss.report.files import Format, atomic
 from jaxmiss.errors import InputError, check_between
+from jaxmiss.report.files import Format
 
 Column = Annotated[str | None, typer.Option(metavar="COLUMN", help="Needed unless --formula is given.")]
 

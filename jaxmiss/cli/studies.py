@@ -59,8 +59,8 @@ def run(
         typer.echo(f"Report:      {folder / 'report.html'}")
 
 
-def _output(out: Path | None, form: Format | None, force: bool, folder: Path) -> Output:
-    return Output(out, form, force, [folder / "study.json", *folder.glob("estimates/*")] if out else [])
+def _output(out: Path | None, force: bool, folder: Path) -> Output:
+    return Output(out, None, force, [folder / "study.json", *folder.glob("estimates/*")] if out else [])
 
 
 def show(
@@ -78,7 +78,7 @@ def show(
       jaxmiss show results/missing_rate --term 'cor[x3,x4]'
       jaxmiss show results/missing_rate --out summary.xlsx
     """
-    output, study = _output(out, None, force, folder), jaxmiss.open_study(folder)
+    output, study = _output(out, force, folder), jaxmiss.open_study(folder)
     if output.form is Format.text:
         done = set(study.summary["term"])
         tables = map(study.table, terms or [name for name in study.view.featured if name in done])
@@ -86,7 +86,7 @@ def show(
     elif terms:
         raise InputError("--term chooses what is shown as text. Other formats hold every term.")
     else:
-        output.write_bytes(study.to_html().encode() if output.form is Format.html else study._document().encoded(output.form))
+        output.write(study._document())
 
 
 def replay(
@@ -106,7 +106,7 @@ def replay(
     """
     from jaxmiss.report.document import Document
 
-    output, study = _output(out, None, force, folder), jaxmiss.open_study(folder)
+    output, study = _output(out, force, folder), jaxmiss.open_study(folder)
     if replicate is not None:
         if scenario is None and len(study.scenarios) > 1:
             raise InputError(f"The study has {len(study.scenarios):,} scenarios. Choose one with --scenario, from 0.")
@@ -117,4 +117,5 @@ def replay(
         return typer.echo("No replicate failed.")
     shown = failures if out else failures.groupby(["scenario", "method"]).head(3)
     notes = [f"Only the first 3 of each scenario and method are shown. --out writes all {len(failures):,}."]
-    output.write(Document(["Failed replicates"], {"Failures": shown.set_index(["scenario", "replicate"])}, notes * (len(shown) < len(failures))))
+    tables = {"Failures": shown.set_index(["scenario", "replicate"])}
+    output.write(Document(["Failed replicates"], tables, notes * (len(shown) < len(failures))))

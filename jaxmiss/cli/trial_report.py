@@ -11,7 +11,7 @@ from jaxmiss.models.mixed.result import LinearMixedFit
 from jaxmiss.models.trials.events import WORDS
 from jaxmiss.models.trials.grid import Grid, quoted
 from jaxmiss.models.trials.sensitivity import SensitivityFit
-from jaxmiss.report import fit_plots
+from jaxmiss.report import figures, fit_plots
 from jaxmiss.report.document import Document
 from jaxmiss.tables import frames
 
@@ -64,10 +64,10 @@ def documents(
     }
     panels = [result._panels()[kind] for kind in ("dropout", "means")]
     forest = partial(fit_plots.forest, table=result.compare().tidy(), label="Effect and 95% interval", zero=True)
-    figures = [
-        partial(fit_plots.figure, f"Dropout, and means under {result._plan.assumption}", panels),
+    plots = [
+        partial(figures.figure, f"Dropout, and means under {result._plan.assumption}", panels),
         partial(
-            fit_plots.figure,
+            figures.figure,
             f"Effects at {trial.grid.named(result.visit)}",
             [forest],
             max(3.0, 1 + 0.25 * len(effects)),
@@ -76,15 +76,18 @@ def documents(
     if {trial.arm, visit} <= set(fit._hypotheses.values):
         reference = trial.arms.tolist()[trial.reference]
         differences = fit.ls_differences(trial.arm, visit, reference=reference, weights="counterfactual")
+        tables["MMRM LS-means"] = (
+            fit.ls_means([trial.arm, visit], weights="counterfactual")._table().drop(columns=["statistic", "p_value"])
+        )
         tables["MMRM differences by visit"] = differences._table().drop(columns="p_holm", errors="ignore")
     tables |= {"MMRM coefficients": fit._table(), "MMRM covariance": fit._more_tables()["Components"]}
     grids = [result.tipping(reach and np.linspace(-reach, reach, 51), arm=arm, alpha=alpha) for arm in arms]
     boundaries = {grid.arms[1]: grid.boundary.iloc[::5].to_frame() for grid in grids}
     tables[f"Tipping boundary under {result._plan.assumption}"] = pd.concat(boundaries, names=["arm"])
     _, inference, analysis, facts = result._heading()
-    heading = [f"Sensitivity analysis of {source}", f"MMRM: {fit.formula}"]
+    heading = [f"Sensitivity analysis of {source}", f"MMRM: {fit.formula}", fit._heading()[0]]
     heading += [f"ANCOVA at {trial.grid.named(result.visit)}: {analysis}", inference, facts]
     notes = [*_notes(fits, alpha), *fit.notes, *file_notes]
     known = {"status": result.compare().status, "visit": result.visit, "variance": result.variance}
-    whole = Document(heading, tables, notes, known, [*figures, *(grid.plot for grid in grids)])
-    return whole, Document(heading, main, notes)
+    whole = Document(heading, tables, notes, known, [*plots, *(grid.plot for grid in grids)])
+    return whole, Document(heading, main | {"Dropout by arm": result.dropout}, notes)

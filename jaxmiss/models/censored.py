@@ -15,7 +15,7 @@ from jaxmiss.kernels.numerics.links import Link
 from jaxmiss.models.bootstrap import Resampler
 from jaxmiss.models.fit import MAX_ITERATIONS, EMFit, finite_trace, not_converged_note
 from jaxmiss.models.result import status_label
-from jaxmiss.report import fit_plots
+from jaxmiss.report import figures, fit_plots
 from jaxmiss.tables.frames import as_frame, numbers, pad_rows, select
 
 
@@ -37,7 +37,7 @@ class CensoredFit(EMFit):
         except TypeError:
             raise InputError(f"times must be numbers, not {times!r}.") from None
 
-    def _panels(self) -> dict[str, fit_plots.Panel]:
+    def _panels(self) -> dict[str, figures.Panel]:
         curve = partial(fit_plots.survival, time=self._time, event=self._event, mean=self.mean)
         return {"survival": curve, **self._trace_panel()}
 

@@ -13,7 +13,7 @@ from jaxmiss.errors import InputError, check_choice, check_flag, listing, warn
 from jaxmiss.models.fit import Fit
 from jaxmiss.models.hypotheses import MAX_MEANS, WEIGHTINGS, Hypotheses
 from jaxmiss.models.hypothesis import TestResult, f_tail, holm
-from jaxmiss.report import fit_plots
+from jaxmiss.report import figures, fit_plots
 from jaxmiss.tables.formula.model_frame import independent
 from jaxmiss.tables.frames import Columns, select
 
@@ -36,10 +36,10 @@ class Contrasts(Fit):
         table = super()._table()
         return table.iloc[:, : table.shape[1] - self.labels.shape[1]]
 
-    def _forest(self) -> fit_plots.Panel:
+    def _forest(self) -> figures.Panel:
         return partial(fit_plots.forest, table=self.tidy(), zero=self._around_zero)
 
-    def _panels(self) -> dict[str, fit_plots.Panel]:
+    def _panels(self) -> dict[str, figures.Panel]:
         if self.labels.shape[1] < 2:
             return super()._panels()
         return {"profiles": partial(fit_plots.profiles, table=self.tidy(), labels=self.labels, zero=self._around_zero)}
@@ -89,7 +89,7 @@ class FormulaFit(Fit):
             **{"labels": pd.DataFrame(index=range(len(matrix)))} | fields,
         )
 
-    def _forest(self) -> fit_plots.Panel:
+    def _forest(self) -> figures.Panel:
         table = self.tidy()
         slopes = table.drop("Intercept", errors="ignore")
         return partial(fit_plots.slopes, table=slopes) if len(slopes) else super()._forest()

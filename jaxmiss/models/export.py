@@ -44,7 +44,7 @@ def document_of(result: Any, form: Format) -> Document:
 
 def _joined(title: str, documents: dict[str, Document]) -> Document:
     """Each one's main table takes its name, and its heading joins the notes."""
-    tables, notes = {}, []
+    tables, notes = dict[str, pd.DataFrame](), list[str]()
     for name, document in documents.items():
         tables |= {f"{name}: {own}" if j else name: table for j, (own, table) in enumerate(document.tables.items())}
         lines = ["; ".join(document.heading), *document.notes] if document.heading != ["Table"] else []
@@ -66,7 +66,7 @@ def export(results: Any, path: str | Path) -> None:
         document = _joined(path.stem, {str(name): document_of(result, form) for name, result in results.items()})
     if form is Format.csv and (not document.tables or (isinstance(results, Mapping) and len(results) > 1)):
         raise InputError("A CSV file holds exactly one table. Export to .xlsx, or each result to its own file.")
-    content = results.to_html().encode() if form is Format.html and not document.figures and hasattr(results, "view") else document.encoded(form)
+    content = document.encoded(form)
     try:
         with atomic(path) as file:
             file.write(content)

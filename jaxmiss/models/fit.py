@@ -12,7 +12,7 @@ from jaxmiss.errors import InputError, check_between, counted
 from jaxmiss.kernels.numerics.links import Link, interval
 from jaxmiss.models.bootstrap import Resampler, refitted
 from jaxmiss.models.result import Plotted
-from jaxmiss.report import fit_plots
+from jaxmiss.report import figures, fit_plots
 from jaxmiss.report.document import Document
 
 MAX_ITERATIONS = 1_000_000
@@ -156,13 +156,13 @@ class Fit(Plotted):
         tables = {"Estimates": self._table()} | self._more_tables()
         return Document(self._heading(), tables, self.notes, {"status": self.status} | facts, [self.plot])
 
-    def _forest(self) -> fit_plots.Panel:
+    def _forest(self) -> figures.Panel:
         return partial(fit_plots.forest, table=self.tidy())
 
-    def _panels(self) -> dict[str, fit_plots.Panel]:
+    def _panels(self) -> dict[str, figures.Panel]:
         return {"coefficients": self._forest()}
 
-    def _choices(self) -> dict[str, fit_plots.Panel]:
+    def _choices(self) -> dict[str, figures.Panel]:
         return {"coefficients": self._forest()} | self._panels()
 
 
@@ -180,7 +180,7 @@ class EMFit(Fit):
     def _facts(self) -> dict[str, Any]:
         return super()._facts() | {"EM steps": self.iterations, "missing information": round(self.rate, 3)}
 
-    def _trace_panel(self) -> dict[str, fit_plots.Panel]:
+    def _trace_panel(self) -> dict[str, figures.Panel]:
         return {"trace": partial(fit_plots.trace, values=self.trace)}
 
 

@@ -20,7 +20,7 @@ from jaxmiss.models.fit import MAX_ITERATIONS, EMFit, finite_trace, not_converge
 from jaxmiss.models.moments import MomentTerms, read
 from jaxmiss.models.normal_model import NormalData
 from jaxmiss.models.result import status_label
-from jaxmiss.report import fit_plots
+from jaxmiss.report import figures, fit_plots
 from jaxmiss.tables.frames import Columns, as_frame, numbers, pad_rows, select
 
 MAX_PARAMETERS = 3000
@@ -60,7 +60,7 @@ class MixtureFit(EMFit):
         shares = np.array(kernel.membership(self._components, x))[: len(frame)]
         return pd.DataFrame(shares, index=frame.index, columns=self._labels)
 
-    def _panels(self) -> dict[str, fit_plots.Panel]:
+    def _panels(self) -> dict[str, figures.Panel]:
         weights, means, covs = map(np.asarray, self._components)
         margins = {
             f"density of {name}": partial(

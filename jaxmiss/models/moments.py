@@ -14,7 +14,7 @@ from jaxmiss.errors import InputError
 from jaxmiss.kernels.numerics import linalg
 from jaxmiss.kernels.numerics.links import Link
 from jaxmiss.models.fit import Fit
-from jaxmiss.report import fit_plots
+from jaxmiss.report import figures, fit_plots
 from jaxmiss.tables.frames import Columns, as_frame, numbers, select
 
 MAX_COLUMNS = 500
@@ -104,8 +104,8 @@ class MomentsFit(Fit):
         sd = np.sqrt(np.diagonal(self.cov))
         return self.cov / np.outer(sd, sd)
 
-    def _panels(self) -> dict[str, fit_plots.Panel]:
-        panels: dict[str, fit_plots.Panel] = {
+    def _panels(self) -> dict[str, figures.Panel]:
+        panels: dict[str, figures.Panel] = {
             "means": partial(fit_plots.forest, table=self.tidy().iloc[: len(self.columns)])
         }
         if len(self.columns) > 1:

@@ -18,7 +18,7 @@ from jaxmiss.models.fit import MAX_ITERATIONS, EMFit, finite_trace, not_converge
 from jaxmiss.models.moments import MomentsFit, MomentTerms
 from jaxmiss.models.normal_model import SLIGHT_RIDGE, NormalData, ridge_note
 from jaxmiss.models.result import status_label
-from jaxmiss.report import fit_plots
+from jaxmiss.report import figures
 from jaxmiss.tables.frames import Columns, as_frame, numbers, pad_rows, select
 
 
@@ -44,7 +44,7 @@ class NormalFit(EMFit, MomentsFit):
         result[:, varies] = np.asarray(filled)[: len(frame)]
         return pd.DataFrame(result, index=frame.index, columns=list(self.columns))
 
-    def _panels(self) -> dict[str, fit_plots.Panel]:
+    def _panels(self) -> dict[str, figures.Panel]:
         return super()._panels() | self._trace_panel()
 
 

@@ -13,7 +13,7 @@ from jaxmiss.kernels.missing import pooling
 from jaxmiss.models.contrasts import FormulaFit, odds_ratios, wald
 from jaxmiss.models.fit import Fit
 from jaxmiss.models.hypotheses import Hypotheses
-from jaxmiss.report import fit_plots
+from jaxmiss.report import figures
 from jaxmiss.tables.formula.design import Design
 from jaxmiss.tables.formula.model_frame import Column
 
@@ -147,5 +147,5 @@ class PooledFit(FormulaFit):
     def _more_tables(self) -> dict[str, pd.DataFrame]:
         return {} if self._components is None else {"Components": self.components}
 
-    def _forest(self) -> fit_plots.Panel:
+    def _forest(self) -> figures.Panel:
         return super()._forest() if "Intercept" in self.terms else Fit._forest(self)

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxmiss.errors import check_choice, warn
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.report import fit_plots
+from jaxmiss.report import figures
 from jaxmiss.report.document import Document
 from jaxmiss.report.text import Summary
 
@@ -59,16 +59,16 @@ class Plotted(Result):
     title: str
     _height = 4.0
 
-    def _panels(self) -> dict[str, fit_plots.Panel]:
+    def _panels(self) -> dict[str, figures.Panel]:
         raise NotImplementedError
 
-    def _choices(self) -> dict[str, fit_plots.Panel]:
+    def _choices(self) -> dict[str, figures.Panel]:
         """The panels, and any that are drawn only on request."""
         return self._panels()
 
     def plot(self, kind: str | None = None) -> Any:
         """A matplotlib figure of all the panels, or of one `kind`. An unknown kind is told the others."""
         if kind is None:
-            return fit_plots.figure(self.title, self._panels().values(), self._height)
+            return figures.figure(self.title, self._panels().values(), self._height)
         check_choice("kind of plot", kind, panels := self._choices())
-        return fit_plots.figure(self.title, [panels[kind]], self._height)
+        return figures.figure(self.title, [panels[kind]], self._height)

@@ -39,6 +39,7 @@ class Document:
     notes: Sequence[str]
     facts: dict[str, Any] = field(default_factory=dict)
     figures: Sequence[Callable[..., Any]] = ()
+    own_page: Callable[[], str] | None = None  # in place of the usual one
 
     def _parts(self, render: Callable[[Sequence[str], pd.DataFrame | None, Sequence[str]], str]) -> list[str]:
         if not self.tables:
@@ -69,6 +70,8 @@ class Document:
 
     def html(self) -> str:
         """The main table comes first, then the notes and the plots, then the other tables."""
+        if self.own_page:
+            return self.own_page()
         tables: list[tuple[str, Any]] = [(title, [_flat(table)]) for title, table in self.tables.items() if len(table)]
         middle = [("Notes", [list(self.notes)] * bool(self.notes)), ("Plots", self.figures)]
         sections: dict[str, Any] = {}

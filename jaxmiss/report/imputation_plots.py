@@ -67,9 +67,7 @@ def _shares(ax: Any, observed: pd.Series, drawn: list[pd.Series]) -> None:
     place = np.arange(len(levels))
     shares = np.array([[(part == level).mean() for level in levels] for part in (observed, *drawn)], float)
     ax.bar(place, shares[0], color=INK, alpha=0.35)
-    ax.plot(
-        place + np.linspace(-0.2, 0.2, len(drawn))[:, None], shares[1:], ".", color=ACCENT, markersize=3, alpha=0.6
-    )
+    ax.plot(place + np.linspace(-0.2, 0.2, len(drawn))[:, None], shares[1:], ".", color=ACCENT, markersize=3, alpha=0.6)
     ax.hlines(shares[1:].mean(0), place - 0.3, place + 0.3, color=ACCENT, linewidth=2)
     labels = [literal(f"{level:g}" if isinstance(level, float) else level, 16) for level in levels]
     ax.set_xticks(place, labels, **({"rotation": 45, "ha": "right"} if len("".join(labels)) > 24 else {}))

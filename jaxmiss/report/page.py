@@ -4,7 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
@@ -19,7 +19,7 @@ class Folded(NamedTuple):
 
 
 # A paragraph, a list, a list of definitions, a table without its index, something folded, or what draws a figure.
-Part = str | list[str] | dict[str, str] | pd.DataFrame | Folded | Callable[[], Any]
+Part: TypeAlias = str | list[str] | dict[str, str] | pd.DataFrame | Folded | Callable[[], Any]
 
 
 def _image(draw: Callable[[], Any]) -> dict[str, Any]:
@@ -51,14 +51,14 @@ def _table(table: pd.DataFrame) -> dict[str, Any]:
 
 
 def _tagged(part: Part) -> tuple[str, Any]:
-    match part:
-        case Folded(summary, content):
-            return "folded", (summary, ("code", content) if isinstance(content, str) else _tagged(content))
-        case pd.DataFrame():
-            return "table", _table(part)
-        case str() | list() | dict():
-            return {str: "paragraph", list: "list", dict: "definitions"}[type(part)], part
-    return "image", _image(part)
+    if isinstance(part, Folded):
+        summary, content = part
+        return "folded", (summary, ("code", content) if isinstance(content, str) else _tagged(content))
+    if isinstance(part, pd.DataFrame):
+        return "table", _table(part)
+    if callable(part):
+        return "image", _image(part)
+    return "paragraph" if isinstance(part, str) else "list" if isinstance(part, list) else "definitions", part
 
 
 def render(title: str, lead: Sequence[Part], sections: Mapping[str, Sequence[Part]]) -> str:

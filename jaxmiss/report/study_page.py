@@ -105,7 +105,8 @@ def render(view: StudyView) -> str:
     key = (
         "Bands and bars reach 1.96 Monte Carlo errors either side. A zip plot stacks one scenario's "
         f"{100 * view.level:.4g}% intervals, with those furthest from the truth on top."
-        + " The plots show only the first scenarios of this large grid." * cut
+        + " The plots show only the first scenarios of this large grid."
+        * cut
     )
     rest = {"Failures": _failures(view), "All measures": _measures(view), "Record": _record(view, config)}
     plots = {title + " " * (title in rest): parts for title, parts in _plots(view).items()}

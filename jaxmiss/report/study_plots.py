@@ -118,7 +118,10 @@ def zips(figure: Any, view: StudyView, term: str, intervals: dict[int, pd.DataFr
     settings = view.scenarios.loc[list(intervals)]
     same = settings.columns[settings.nunique() == 1]
     labels = [
-        "\n".join(textwrap.fill(settings_label({key: settings.at[index, key]}), int(16 * cell)) for key in settings.columns.drop(same))
+        "\n".join(
+            textwrap.fill(settings_label({key: settings.at[index, key]}), int(16 * cell))
+            for key in settings.columns.drop(same)
+        )
         for index in intervals
     ]
     top = 0.66 + 0.14 * max(label.count("\n") for label in labels)
@@ -132,7 +135,9 @@ def zips(figure: Any, view: StudyView, term: str, intervals: dict[int, pd.DataFr
     nominal = high * np.arange(len(methods)) + (1 - view.level) * ZIP_HEIGHT - 0.5
     ax.hlines(nominal, 0, image.shape[1] - ZIP_GAP, "0.15", linewidth=0.5, linestyles="dashed")
     ax.set_xticks(wide * np.arange(len(labels)) + ZIP_WIDTH / 2, list(map(literal, labels)), fontsize=8)
-    ax.set_yticks(high * np.arange(len(methods)) + ZIP_HEIGHT / 2, [literal(method, 40) for method in methods], fontsize=9)
+    ax.set_yticks(
+        high * np.arange(len(methods)) + ZIP_HEIGHT / 2, [literal(method, 40) for method in methods], fontsize=9
+    )
     ax.tick_params(length=0, labeltop=True, labelbottom=False)
     ax.spines[:].set_visible(False)
     for j, reach in enumerate(reaches):

@@ -43,7 +43,9 @@ def as_xlsx(tables: Iterable[tuple[str, pd.DataFrame]]) -> bytes:
         bold = book.add_format({"bold": True})
         for title, table in tables:
             if len(table) > MAX_ROWS or table.shape[1] > MAX_COLUMNS:
-                raise InputError(f"A sheet holds {MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns. Write {title!r} as CSV.")
+                raise InputError(
+                    f"A sheet holds {MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns. Write {title!r} as CSV."
+                )
             sheet = book.add_worksheet(_sheet_name(title, book.sheetnames))
             sheet.set_row(0, None, bold)
             sheet.freeze_panes(1, 0)

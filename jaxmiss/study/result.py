@@ -208,8 +208,8 @@ class StudyResult:
     ) -> pd.DataFrame:
         """The data set that the methods saw in one replicate; with `complete`, before values were removed.
 
-        `scenario` is a number, a dict of grid values, or a row of `failures` or `estimates`. A folder cannot hold functions or
-        frames, so if the study had them and was opened with `open_study`, pass its `config` again.
+        `scenario` is a number, a dict of grid values, or a row of `failures` or `estimates`. A folder cannot hold
+        functions or frames, so if the study had them and was opened with `open_study`, pass its `config` again.
         """
         from jaxmiss.study.plan import Plan  # imports every model, which reading results does not need
 
@@ -240,7 +240,9 @@ class StudyResult:
     def _document(self) -> Document:
         tables = {"Summary": self.summary, "Failures": self.view.failures(), "Timing": self.timing}
         size = f"{len(self.scenarios):,} scenarios of {self.replicates:,} replicates"
-        return Document(["Monte Carlo study", size], tables, self.view.caveats, {"complete": self.complete})
+        return Document(
+            ["Monte Carlo study", size], tables, self.view.caveats, {"complete": self.complete}, (), self.to_html
+        )
 
     def __repr__(self) -> str:
         return self.table() if self._chunks else f"An unfinished study in {self.path}"

@@ -73,7 +73,7 @@ def stray_text(column: pd.Series) -> pd.Series:
     codes, distinct = pd.factorize(cells)
     distinct = pd.Series(distinct.astype(str), dtype=object)
     is_number = pd.to_numeric(distinct, errors="coerce").notna().to_numpy()
-    measured = is_number | (distinct.str.fullmatch(_BELOW_LIMIT).to_numpy(bool) & is_number.any())
+    measured = is_number | (is_number.any() and distinct.str.fullmatch(_BELOW_LIMIT).to_numpy(bool))
     mostly = measured[codes].sum() * 2 > len(cells) or measured.sum() * 2 > len(distinct)
     return cells[~is_number[codes] & mostly]
 

@@ -2,7 +2,6 @@
 
 import csv
 import datetime
-import importlib
 import io
 import zipfile
 from collections import Counter
@@ -12,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from jaxmiss.errors import InputError, check_choice, listing
+from jaxmiss.extras import optional
 from jaxmiss.tables.cells import MISSING_MARKS, Marks, numeric_marks
 from jaxmiss.tables.frames import MAX_CELLS
 
@@ -19,13 +19,6 @@ PARQUET = (".parquet", ".pq")
 SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 LABELLED = {".sav": "sav", ".zsav": "sav", ".por": "por", ".dta": "dta", ".sas7bdat": "sas7bdat", ".xpt": "xport"}
 MAX_BYTES = 2_000_000_000
-
-
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise InputError(f"This format needs {name}: install jaxmiss with its extra, as jaxmiss[files].") from None
 
 
 def _check_size(rows: int, columns: int) -> None:
@@ -68,7 +61,7 @@ def _cell_text(cell: Any) -> str:
 
 def sheet_text(path: Path, sheet: str | None) -> tuple[str, set[str], list[str]]:
     """The largest sheet as text, so that titles and totals are found as in any table; its dates; and notes."""
-    calamine = _library("python_calamine")
+    calamine = optional("python_calamine", "files", "A spreadsheet")
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
@@ -113,7 +106,7 @@ def _categorical(column: pd.Series, labels: dict[Any, str], ordered: bool) -> pd
 
 def labelled(path: Path, encoding: str | None, catalog: Path | None, marks: Marks) -> pd.DataFrame:
     """The format's own missing codes become gaps, and a column whose every value has a label becomes categorical."""
-    library, kind = _library("pyreadstat"), LABELLED[path.suffix.lower()]
+    library, kind = optional("pyreadstat", "files", "A SAS, SPSS or Stata file"), LABELLED[path.suffix.lower()]
     read, options = (
         getattr(library, f"read_{kind}"),
         {} if encoding is None or kind == "por" else {"encoding": encoding},

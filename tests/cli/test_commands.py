@@ -83,6 +83,9 @@ def test_fit_by_likelihood_and_side_by_side(data, tmp_path):
         ("impute air.csv --out a.csv --bounds Wind=0", "LOW:HIGH"),
         ("impute air.csv --out a.csv --method Wind", "NAME=VALUE"),
         ("impute air.csv --out a.csv --exclude Wind --method Wind=normal", "another option brings in"),
+        ("describe air.csv --format xlsx", "cannot be printed"),
+        ("describe air.csv --decimal .", "list it in --missing, or list the column in --text"),
+        ("fit linear 'Temp ~ Wind' air.csv --by Wind", "go with --ls-means"),
         ("describe absent.sav", "No such file"),
         ("fit logit 'y ~ x' air.csv", "Did you mean 'logistic'"),
         ("fit linear 'Temp ~ wind' air.csv", "Did you mean 'Wind'"),
@@ -98,6 +101,6 @@ def test_errors_are_one_line_and_change_nothing(data, tmp_path, line, message):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-@pytest.mark.parametrize("command", ["describe", "impute", "fit"])
+@pytest.mark.parametrize("command", ["describe", "impute", "fit", "show", "replay"])
 def test_help_has_examples(command):
     assert f"    jaxmiss {command} " in run(f"{command} --help").stdout

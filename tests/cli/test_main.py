@@ -3,6 +3,7 @@ import subprocess
 import sys
 import time
 
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
@@ -36,6 +37,27 @@ def test_run_then_show(config, tmp_path):
     assert "mean[x1] (true value 0)" in ran.stdout
     assert (tmp_path / "results" / "small" / "report.html").exists()
     assert "var[x2] (true value 1)" in CliRunner().invoke(app, ["show", "results/small", "--term", "var[x2]"]).stdout
+
+
+def test_export_then_replay_a_failure(config, tmp_path):
+    def run(line):
+        result = CliRunner().invoke(app, line.split())
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    (tmp_path / config).write_text(STUDY + 'grid = {"missing.rate" = [0.3, 0.99]}')
+    assert "jaxmiss replay" in run("run small.toml --replicates 100 --no-report --out study")
+    study = jm.open_study("study")
+    run("show study --out summary.xlsx")
+    pd.testing.assert_frame_equal(pd.read_excel("summary.xlsx", engine="openpyxl"), study.summary, check_dtype=False)
+    assert f"writes all {len(study.failures)}." in run("replay study")
+    assert len(study.failures) == study.summary["n_failed"].max()
+    run(f"replay study --scenario 1 --replicate {study.failures['replicate'][0]} --out failed.csv")
+    assert pd.read_csv("failed.csv", skip_blank_lines=False).count().min() < 2
+    assert [len(study.plot(where=where).axes[0].lines[1].get_xdata()) for where in ({}, {"missing.rate": 0.3})] == [
+        2,
+        1,
+    ]
 
 
 @pytest.mark.parametrize(

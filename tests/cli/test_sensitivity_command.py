@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
+import jaxmiss as jm
 from jaxmiss.cli.main import app
 from tests.models.test_sensitivity import MMRM, TRIAL, analyse
 
@@ -36,6 +37,23 @@ def test_a_spreadsheet_s_file_becomes_a_report(tmp_path):
     assert expected in page
     assert expected in result.output
     assert "--force" in run(*COLUMNS[:-1], "base score", file="study.csv").output
+
+
+def test_the_dropout_table_needs_no_model():
+    table = jm.dropout(TRIAL, "change", "id", "week", "arm")
+    pd.testing.assert_frame_equal(table, analyse(TRIAL).dropout)
+    assert table["observed"].to_dict() == TRIAL.groupby(["arm", "week"])["change"].count().to_dict()
+    with pytest.raises(jm.InputError, match="101 have no 'arm'"):
+        jm.dropout(TRIAL.assign(arm=TRIAL["arm"].mask(TRIAL["id"] == 101)), "change", "id", "week", "arm")
+
+
+def test_ls_means_go_to_a_workbook():
+    options = ["--ls-means", "arm", "--by", "week", "--reference", "dose1", "--out", "fit.xlsx"]
+    assert CliRunner().invoke(app, ["fit", "lmm", MMRM, "trial.csv", *options]).exit_code == 0
+    sheets, fit = pd.read_excel("fit.xlsx", None, engine="openpyxl"), jm.lmm(MMRM, TRIAL)
+    assert_allclose(sheets["LS-means"]["estimate"], fit.ls_means(["arm", "week"]).params)
+    differences = fit.ls_differences("arm", "week", reference="dose1")
+    assert_allclose(sheets["Differences of LS-means"]["p_value"], differences.pvalues)
 
 
 def test_events_and_a_formula():

@@ -201,7 +201,7 @@ def test_failures_are_counted_and_never_shown_as_zero_power(config, tmp_path):
     assert none[["n_ok", "n_failed", "n_not_converged"]].tolist() == [0, 150, 150]
     assert none[["bias", "rmse", "coverage", "power"]].isna().all()
     assert "failed [150]" in result.table()
-    assert "<td>never</td><td>150</td>" in (tmp_path / "report.html").read_text()
+    assert "<td>never</td><td class=n>150</td>" in (tmp_path / "report.html").read_text()
 
 
 def test_names_stay_text_in_the_report_and_the_csv(config, tmp_path):

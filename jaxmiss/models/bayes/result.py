@@ -10,13 +10,14 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError, check_between, check_choice, listing
+from jaxmiss.extras import optional
 from jaxmiss.models.bayes import prediction
 from jaxmiss.models.bayes.encoding import Encoded
 from jaxmiss.models.bayes.places import Space, Time
 from jaxmiss.models.bayes.posterior import Mixing, Run
 from jaxmiss.models.contrasts import FormulaFit
 from jaxmiss.models.hypotheses import Hypotheses, categories
-from jaxmiss.report import bayes_plots, fit_plots
+from jaxmiss.report import bayes_plots, figures
 from jaxmiss.tables.frames import Columns, kind, select, with_text_names
 
 INTERVALS = {"non_outlying": "non-outlying row", "mixture": "any row", "mean": "mean"}
@@ -103,7 +104,7 @@ class RobustFit(FormulaFit):
     def _band(self, frame: pd.DataFrame) -> pd.DataFrame:
         return self.predict(frame).to_frame()
 
-    def _fit_panel(self) -> fit_plots.Panel:
+    def _fit_panel(self) -> figures.Panel:
         """The response against time, or the only covariate, or else the fitted values."""
         encoded, chance = self._encoded, self.outlier_probability.to_numpy()
         frame, covariates = encoded.frame, encoded.formula.covariates
@@ -124,7 +125,7 @@ class RobustFit(FormulaFit):
         line = pd.DataFrame({"prediction": [x.min(), x.max()]}, index=[x.min(), x.max()])
         return partial(bayes_plots.curve, x=x, y=y, chance=chance, band=line)
 
-    def _panels(self) -> dict[str, fit_plots.Panel]:
+    def _panels(self) -> dict[str, figures.Panel]:
         outliers = partial(bayes_plots.outliers, chance=self.outlier_probability)
         return {"fit": self._fit_panel(), "outliers": outliers, **super()._panels()}
 
@@ -259,10 +260,7 @@ class BayesFit(RobustFit):
 
     def to_arviz(self) -> Any:
         """The draws and the observed response, as ArviZ's ``InferenceData`` (from ArviZ 1 on, a ``DataTree``)."""
-        try:
-            import arviz
-        except ImportError:
-            raise ImportError('to_arviz needs ArviZ: pip install "jaxmiss[arviz]".') from None
+        arviz = optional("arviz", "arviz", "to_arviz")
         encoded = self._encoded
         groups = {
             "posterior": {"beta": self._run.beta[..., encoded.keep]}
@@ -288,12 +286,12 @@ class BayesFit(RobustFit):
     def _series_of(self, position: int) -> np.ndarray:
         return [*np.moveaxis(self._run.beta, -1, 0), *self._run.draws.values()][position]
 
-    def _trace(self, position: int, remark: str = "") -> fit_plots.Panel:
+    def _trace(self, position: int, remark: str = "") -> figures.Panel:
         name, mixing = self._names[position], self._run.mixing
         title = f"{remark}{name}: R-hat {mixing.r_hat[position]:.3f}, ESS {mixing.ess[position]:.0f}"
         return partial(bayes_plots.trace, draws=self._series_of(position), title=title)
 
-    def _panels(self) -> dict[str, fit_plots.Panel]:
+    def _panels(self) -> dict[str, figures.Panel]:
         slowest = int(np.nan_to_num(self._run.mixing.ess, nan=np.inf).argmin())
         panels = super()._panels() | {"trace": self._trace(slowest, "Slowest, ")}
         if self._encoded.places and self._encoded.places[0].kind != "level":
@@ -305,4 +303,4 @@ class BayesFit(RobustFit):
         names = self._names
         slowest = sorted(np.argsort(self._run.mixing.ess)[: min(24, np.isfinite(self._run.mixing.ess).sum())])
         chosen = slowest if terms is None else [names.index(str(name)) for name in select(names, terms, "term")]
-        return fit_plots.figure(self.title, map(self._trace, chosen), 2.1)
+        return figures.figure(self.title, map(self._trace, chosen), 2.1)

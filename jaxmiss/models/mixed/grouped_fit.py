@@ -13,7 +13,7 @@ from jaxmiss.models.bootstrap import Resampler, refitted
 from jaxmiss.models.contrasts import FormulaFit
 from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.hypothesis import TestResult
-from jaxmiss.report import fit_plots
+from jaxmiss.report import figures
 
 MOST_COMPONENTS = 24  # in a summary
 
@@ -144,6 +144,6 @@ class GroupedFit(FormulaFit):
         self, overview: Callable[[Any], Any], kinds: dict[str, Any], kind: str | None, grouping: str | None
     ) -> Any:
         if kind is None:
-            return fit_plots.figure(self.title, overview(self))
+            return figures.figure(self.title, overview(self))
         check_choice("kind of plot", kind, kinds)
-        return fit_plots.figure(self.formula, kinds[kind](self, grouping))
+        return figures.figure(self.formula, kinds[kind](self, grouping))

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError
+from jaxmiss.extras import MissingExtra, advice
 from jaxmiss.models.regression.fitting import logistic
 
 try:
@@ -13,7 +14,7 @@ try:
     from sklearn.utils.multiclass import check_classification_targets, type_of_target
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError as error:
-    raise ImportError('LogisticClassifier needs scikit-learn. Install the extra: pip install ".[sklearn]".') from error
+    raise MissingExtra(f"LogisticClassifier needs {advice('sklearn')}") from error
 
 
 class LogisticClassifier(ClassifierMixin, BaseEstimator):

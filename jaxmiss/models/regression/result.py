@@ -15,7 +15,7 @@ from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.hypothesis import TestResult
 from jaxmiss.models.regression import comparison, prediction
 from jaxmiss.models.regression.estimation import Estimation
-from jaxmiss.report import fit_plots
+from jaxmiss.report import figures, fit_plots
 from jaxmiss.tables.frames import Columns, with_text_names
 
 
@@ -92,7 +92,7 @@ class Regression(FormulaFit):
     def _facts(self) -> dict[str, Any]:
         return super()._facts() | ({"sweeps": int(self._raw.iterations)} if self.method == "saem" else {})
 
-    def _panels(self) -> dict[str, fit_plots.Panel]:
+    def _panels(self) -> dict[str, figures.Panel]:
         if self.method != "saem":
             return super()._panels()
         draws = (self.trace - self.params) / self.bse.fillna(self.trace.std())

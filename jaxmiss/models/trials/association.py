@@ -16,7 +16,7 @@ from jaxmiss.models.fit import Fit
 from jaxmiss.models.result import Plotted
 from jaxmiss.models.trials.joint import Joint
 from jaxmiss.models.trials.tipping import read_grid
-from jaxmiss.report import fit_plots, trial_plots
+from jaxmiss.report import figures, trial_plots
 from jaxmiss.report.document import Document
 
 MAX_FITS = 2500
@@ -57,7 +57,7 @@ class AssociationGrid(Plotted):
         labels = [", ".join(f"{name}: {value:.4g}" for name, value in point.items()) for point in points]
         return Document([self.title], {"Grid": table.set_axis(labels)}, self.notes, figures=[self.plot])
 
-    def _panels(self) -> dict[str, fit_plots.Panel]:
+    def _panels(self) -> dict[str, figures.Panel]:
         deviance = self._table["deviance"].to_frame("estimate")
         return {
             "estimate": partial(trial_plots.association, table=self._table, label=f"{self.term} and 95% interval"),

@@ -16,13 +16,14 @@ from jaxmiss.models.contrasts import Contrasts, FormulaFit
 from jaxmiss.models.fit import Fit
 from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.result import status_label, worst
+from jaxmiss.models.trials.dropout import counts
 from jaxmiss.models.trials.events import UNSTATED
 from jaxmiss.models.trials.grid import position
 from jaxmiss.models.trials.plan import MAX_DRAWN, VARIANCES, Plan, checked
 from jaxmiss.models.trials.resampling import resampler
 from jaxmiss.models.trials.tipping import Surface, Tipping, tipping
 from jaxmiss.models.trials.trial import Trial
-from jaxmiss.report import fit_plots, trial_plots
+from jaxmiss.report import figures, fit_plots, trial_plots
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -57,7 +58,8 @@ class SensitivityFit(FormulaFit):
     @property
     def dropout(self) -> pd.DataFrame:
         """How many of each arm have an outcome at each visit, have an intermittent gap, or have dropped out."""
-        return self._plan.trial.dropout()
+        trial = self._plan.trial
+        return counts(trial.grid, trial.arms, trial.arm_of)
 
     def update(self, **changes: Any) -> "SensitivityFit":
         """The analysis with another `strategy`, `events`, `analysis`, `visit`, `delta`, `method`, `m` or `seed`.
@@ -153,7 +155,7 @@ class SensitivityFit(FormulaFit):
         tables = [means.rename("LS-mean {}".format), self.effects._table().rename("Effect {}".format)]
         return {"Means and effects": pd.concat(tables)}
 
-    def _panels(self) -> dict[str, fit_plots.Panel]:
+    def _panels(self) -> dict[str, figures.Panel]:
         plan, trial = self._plan, self._plan.trial
         arms, visits = [f"{trial.arm}={level}" for level in trial.arms], trial.grid.visits
         completed, observed = (

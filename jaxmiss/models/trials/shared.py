@@ -20,7 +20,7 @@ from jaxmiss.models.mixed.grouped_fit import component_table
 from jaxmiss.models.result import status_label
 from jaxmiss.models.trials.association import AssociationGrid, read_association, refit_over
 from jaxmiss.models.trials.joint import Joint
-from jaxmiss.report import fit_plots
+from jaxmiss.report import figures, fit_plots
 from jaxmiss.tables.frames import with_text_names
 
 
@@ -113,7 +113,7 @@ class SharedParameterFit(FormulaFit):
     def _more_tables(self) -> dict[str, pd.DataFrame]:
         return {"Components": self.components, "Dropout": self._dropout_table()}
 
-    def _panels(self) -> dict[str, fit_plots.Panel]:
+    def _panels(self) -> dict[str, figures.Panel]:
         label = "Log odds of dropout and 95% intervals"
         dropout = partial(fit_plots.forest, table=self._dropout_table(), label=label, zero=True)
         return super()._panels() | {"dropout": dropout}

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxmiss.errors import InputError, check_between, check_integer
 from jaxmiss.kernels.trials.ancova import Ancova
 from jaxmiss.models.result import Plotted
-from jaxmiss.report import fit_plots, text, trial_plots
+from jaxmiss.report import figures, text, trial_plots
 from jaxmiss.report.document import Document
 from jaxmiss.tables.frames import LARGEST
 
@@ -68,7 +68,7 @@ class Tipping(Plotted):
         tables = {"Boundary": table.rename_axis(columns=f"delta for {self.arms[0]}")}
         return Document(heading, tables, self.notes, figures=[self.plot])
 
-    def _panels(self) -> dict[str, fit_plots.Panel]:
+    def _panels(self) -> dict[str, figures.Panel]:
         """Heat maps, with the boundary."""
         return {name: partial(trial_plots.tipping, grid=self, measure=name) for name in ("p_value", "estimate")}
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_choice, counted, listing
+from jaxmiss.errors import InputError, check_choice
 from jaxmiss.models.mixed.result import LinearMixedFit
-from jaxmiss.models.trials.grid import Grid, as_typed, position, quoted, spread
+from jaxmiss.models.trials.dropout import arms_of
+from jaxmiss.models.trials.grid import Grid, position, quoted, spread
 from jaxmiss.tables.frames import with_text_names
 
-MAX_ARMS = 20
 MAX_CELLS = 100_000_000
 
 
@@ -55,17 +55,10 @@ class Trial:
                 f"Subjects x visits x coefficients is {grid.y.size * len(dataset.columns):,}; "
                 f"the limit is {MAX_CELLS:,}."
             )
-        codes, values, constant = grid.column(arm)
-        used, self.arm_of = np.unique(codes[0], return_inverse=True)
-        self.arms = pd.Index(np.asarray(values, object)[used].tolist(), name=arm)
-        if not constant or not 2 <= len(used) <= MAX_ARMS:
-            cause = f"{arm!r} has {counted(len(used), 'value')}" if constant else grid.changes(arm)
-            raise InputError(f"{cause}. It must give each subject's randomised arm, out of 2 to {MAX_ARMS}.")
-        if (alike := pd.Index(map(as_typed, self.arms)).duplicated(keep=False)).any():
-            raise InputError(f"{arm!r} spells an arm in several ways: {listing(self.arms[alike])}. Choose one.")
+        self.arms, self.arm_of = arms_of(grid, arm)
         self.reference = position(f"reference level of {arm}", reference, self.arms)
         own, switched, self.by_arm = {}, {}, []
-        visits = np.arange(len(grid.visits))[:, None] * len(used)
+        visits = np.arange(len(grid.visits))[:, None] * len(self.arms)
         for name in names:
             codes, values, constant = grid.column(name)
             other = codes
@@ -89,12 +82,3 @@ class Trial:
         response = quoted(fixed.response_text) if fixed.response.kind == "column" else fixed.response_text
         terms = [f"C({arm})" if numbered else arm, *self.grid.baseline_terms(fixed, self.by_arm)]
         return f"{response} ~ {' + '.join(terms)}"
-
-    def dropout(self) -> pd.DataFrame:
-        """How many of each arm have an outcome at each visit, have an intermittent gap, or have dropped out."""
-        grid, member = self.grid, 1 * (self.arm_of == np.arange(len(self.arms))[:, None])
-        gone = np.arange(len(grid.visits))[:, None] >= grid.dropout
-        flags = {"subjects": np.ones_like(gone), "observed": grid.seen, "intermittent": ~grid.seen & ~gone}
-        counts = {name: (member @ flag.T).ravel() for name, flag in (flags | {"dropped_out": gone}).items()}
-        table = pd.DataFrame(counts, pd.MultiIndex.from_product([self.arms, grid.visits]))
-        return table.assign(share_dropped_out=table["dropped_out"] / table["subjects"])
