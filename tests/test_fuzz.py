@@ -21,6 +21,7 @@ PIECES = [
     *["**", "||", "==", "0", "1", "2", "-1", "1e999", "0.5", "()", "%in%", "é", "年", "\x00", "None", "lambda", "y"],
     *["t", "x", "id", "arm", "visit", "season", "C(", "I(", "log(", "poly(", "bs(", "cr(", "scale(", "offset("],
     *["us(", "ar1(", "sp_exp(", "df=4", "contr.sum", "(1 | id)", "(t || site/id)", "cs(visit | arm / id)", "C(visit)"],
+    *["C(x>2)", "cr(x,0)", "center(1)", "I(1/0)", "I(x**x)", "{season}", "scale(x,'a')"],
 ]
 FORMULAS = [
     "y ~ t * C(season, contr.sum) + poly(x, 2) + (1 + t | site / id) + offset(log(w))",
@@ -30,6 +31,7 @@ FORMULAS = [
 VALUES = [
     *[None, True, -1, 0, 1, 2, 3, 10**30, 0.5, -0.5, 1e308, float("nan"), float("inf"), "", "x1", "y", "mar", "y ~"],
     *[[], {}, [[]], [0], [0, 1], [1, "a"], [[1, 2], [3]], ["x1", "x1"], ["b1"], {"x1": 1}, {"name": 3}, [{"a": None}]],
+    *[2**70, "em", [None], [0.5], ["x1"], {"a": {}}, [{"name": []}], [{"name": "em", "label": 0.5}]],
 ]
 
 
@@ -47,6 +49,16 @@ def test_formulas(count=600, seed=0):
     assert 0 < bound < count
 
 
+OPTIONAL = {
+    "": ["seed", "chunk_size", "analysis", "report"],
+    "data": ["sd", "truth", "correlation", "columns"],
+    "missing": ["columns", "drivers", "strength", "mechanism", "monotone"],
+    "analysis": ["response", "predictors", "level", "family"],
+    "report": ["terms"],
+    "grid": ["data.n", "missing.columns"],
+}
+
+
 def places(value):
     """Every (container, key) within a config."""
     keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
@@ -61,6 +73,9 @@ def test_configs(path, monkeypatch, count=40, seed=0):
     for _ in range(count):
         config = copy.deepcopy(original)
         container, key = rng.choice(places(config))
+        if rng.random() < 0.25:
+            section = rng.choice(list(OPTIONAL))
+            container, key = config.setdefault(section, {}) if section else config, rng.choice(OPTIONAL[section])
         container[key] = copy.deepcopy(rng.choice(VALUES))
         if rng.random() < 0.15:
             del container[key]

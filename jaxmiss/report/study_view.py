@@ -88,7 +88,8 @@ class StudyView:
         for facet in facets[:MOST_FACETS]:
             lines: dict[str, dict[str, str]] = {}
             for row in self.rows(term, facet).to_dict("records"):
-                cell = f"{round(row['bias'], digits) + 0.0:.{digits}f}" if row["n_ok"] else "failed"
+                form = f".{digits}f" if abs(row["bias"]) < 1e9 else ".3g"
+                cell = format(round(row["bias"], digits) + 0.0, form) if row["n_ok"] else "failed"
                 cell += "" if np.isnan(row["coverage"]) else f" {row['coverage']:4.0%}"
                 cell += f" [{row['n_failed']}]" if row["n_failed"] else ""
                 column = settings_label({self.axis: row[self.axis]}) if self.axis else "bias, coverage"

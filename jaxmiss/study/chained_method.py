@@ -13,8 +13,8 @@ from jaxmiss.errors import InputError
 from jaxmiss.kernels.estimands import Coefficients, Estimates, pooled
 from jaxmiss.kernels.missing.chained.chain import Table, gap_block, run_chains
 from jaxmiss.kernels.missing.chained.plan import Column, Outcome, Visit, arrange
+from jaxmiss.study.families.regression import Regression, Terms
 from jaxmiss.study.method import Design, Method, Sample
-from jaxmiss.study.regression_model import Regression, Terms
 
 
 @dataclass(frozen=True)

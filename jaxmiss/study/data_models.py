@@ -1,4 +1,4 @@
-"""Where a study's complete data come from: a normal or logistic model, a table to resample, or a user's function."""
+"""Where a study's complete data come from: a built-in model, a table to resample, or a user's function."""
 
 import hashlib
 from collections.abc import Callable
@@ -12,29 +12,26 @@ import numpy as np
 from jax import Array
 
 from jaxmiss.errors import InputError, check_choice, listing
-from jaxmiss.kernels.numerics import linalg, random
-from jaxmiss.study import contaminated, outcome_model, schema
+from jaxmiss.study import schema
 from jaxmiss.study.config import plain
-from jaxmiss.study.generalised import generalised
-from jaxmiss.study.longitudinal import longitudinal
-from jaxmiss.study.nonlinear import nonlinear
-from jaxmiss.study.regression_model import regression
+from jaxmiss.study.families.contaminated import contaminated
+from jaxmiss.study.families.generalised import generalised
+from jaxmiss.study.families.logistic import logistic
+from jaxmiss.study.families.longitudinal import longitudinal
+from jaxmiss.study.families.nonlinear import nonlinear
+from jaxmiss.study.families.normal import normal
+from jaxmiss.study.families.regression import regression
 from jaxmiss.study.schema import parse
-from jaxmiss.study.source import Source, column_names, covariance
+from jaxmiss.study.source import Source, column_names
 from jaxmiss.study.user_code import Traced, describe, name_of
 from jaxmiss.tables.frames import as_frame, kind, numbers, select
 from jaxmiss.tables.read import read_table
 
+MODELS: dict[str, Callable[[dict[str, Any]], Source]] = {
+    build.__name__: build
+    for build in (normal, logistic, longitudinal, contaminated, regression, generalised, nonlinear)
+}
 Tables = dict[str, tuple[np.ndarray, list[str], str]]  # by their settings: the values, columns and a hash
-
-
-@dataclass(frozen=True)
-class _Normal:
-    n: int
-
-    def __call__(self, key: Array, parameters: tuple[Array, Array]) -> Array:
-        mean, factor = parameters
-        return (mean[:, None] + linalg.transform(factor, random.normal(key, (len(mean), self.n)))).T
 
 
 @dataclass(frozen=True)
@@ -43,43 +40,6 @@ class _Resample:
 
     def __call__(self, key: Array, table: Array) -> Array:
         return table[(jax.random.uniform(key, (self.n,)) * len(table)).astype(int)]
-
-
-def _normal(values: dict[str, Any]) -> Source:
-    section = parse(schema.NormalData, values, "data.")
-    mean, cov = np.array(section.mean), covariance(len(section.mean), section.sd, section.correlation)
-    columns = column_names(section.columns, len(mean))
-    identity = {"model": "normal", "n": section.n, "mean": mean.tolist(), "cov": cov.tolist()}
-    resolved = section.model_dump() | {"columns": columns}
-    parameters = mean, np.linalg.cholesky(cov)
-    return Source(_Normal(section.n), parameters, section.n, columns, (mean, cov), section.truth, identity, resolved)
-
-
-def _logistic(values: dict[str, Any]) -> Source:
-    section = parse(schema.LogisticData, values, "data.")
-    columns = column_names(section.columns, len(section.mean))
-    generate, parameters = outcome_model.build(
-        section, columns, covariance(len(section.mean), section.sd, section.correlation)
-    )
-    identity = {
-        "model": "logistic",
-        "n": section.n,
-        "binary": generate.binary,
-        "values": [a.tolist() for a in parameters],
-    }
-    resolved = section.model_dump() | {"columns": columns}
-    return Source(
-        generate,
-        parameters,
-        section.n,
-        [*columns, "y"],
-        None,
-        section.truth,
-        identity,
-        resolved,
-        beta=parameters[-1],
-        binary=generate.binary,
-    )
 
 
 class Sources:
@@ -94,16 +54,7 @@ class Sources:
         model = values.get("model", "normal")
         if callable(model):
             return self._function(parse(schema.FunctionData, values, "data."))
-        builders: dict[str, Callable[[dict[str, Any]], Source]] = {
-            "normal": _normal,
-            "logistic": _logistic,
-            "longitudinal": longitudinal,
-            "contaminated": contaminated.build,
-            "regression": regression,
-            "generalised": generalised,
-            "nonlinear": nonlinear,
-            "table": self._table,
-        }
+        builders = MODELS | {"table": self._table}
         check_choice("data.model", model, builders)
         return builders[model](values | {"model": model})
 

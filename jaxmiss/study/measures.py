@@ -33,6 +33,7 @@ class Tally:
             values[0] += self._sums.get(name, 0.0)
             self._sums[name] = values.sum(0) if values.shape[1] > 1 else values.cumsum(0)[-1]
 
+    @np.errstate(over="ignore")  # errors beyond 1e77 leave only the Monte Carlo errors of squares unknown
     def add(self, table: pa.Table, replicates: int) -> None:
         """Count in a chunk with the `COLUMNS`, holding that many replicates."""
         if self._rows is None:
@@ -67,7 +68,7 @@ class Tally:
         n, spare = np.where(scored > 0, scored, np.nan), np.where(scored > 1, scored - 1, np.nan)
 
         def variance(first: str, second: str) -> np.ndarray:
-            return np.maximum(sums[second] - sums[first] ** 2 / n, 0) / spare
+            return np.maximum(np.where(np.isinf(sums[second]), np.nan, sums[second]) - sums[first] ** 2 / n, 0) / spare
 
         with np.errstate(all="ignore"):
             empirical, rmse, model = np.sqrt([variance("e1", "e2"), sums["e2"] / n, sums["v1"] / n])

@@ -16,14 +16,14 @@ from jaxmiss.kernels.missing.deletion import pairwise
 from jaxmiss.kernels.missing.hot_deck import hot_deck
 from jaxmiss.kernels.missing.impute import mean_impute, regression_impute
 from jaxmiss.kernels.missing.ridge import imputation_model
-from jaxmiss.study.bayes_methods import Bayes, BayesMode
 from jaxmiss.study.chained_method import Mice
-from jaxmiss.study.generalised import Generalised
+from jaxmiss.study.families.contaminated_methods import Bayes, BayesMode
+from jaxmiss.study.families.generalised import Generalised
+from jaxmiss.study.families.logistic_methods import SAEM, Exact, Semiparametric
+from jaxmiss.study.families.longitudinal_methods import LMM, LOCF, MMRM, LeastSquares, RepeatedAnova
+from jaxmiss.study.families.nonlinear import Nonlinear
+from jaxmiss.study.families.trial_methods import TRIAL_METHODS
 from jaxmiss.study.method import Design, Method, Sample
-from jaxmiss.study.mixed_methods import LMM, LOCF, MMRM, LeastSquares, RepeatedAnova
-from jaxmiss.study.nonlinear import Nonlinear
-from jaxmiss.study.regression_methods import SAEM, Exact, Semiparametric
-from jaxmiss.study.trial_methods import TRIAL_METHODS
 
 
 class FullData(Method):

@@ -46,20 +46,6 @@ class Data(Section):
     truth: dict[str, Number] = {}
 
 
-class NormalData(Data):
-    n: Rows
-    mean: Annotated[list[Number], Field(min_length=1, max_length=MAX_COLUMNS)]
-    sd: Positive | list[Positive] = 1.0
-    correlation: float | list[list[float]] = 0.0
-    columns: Names | None = None
-
-
-class LogisticData(NormalData):
-    beta: list[Number]
-    binary: dict[str, Annotated[float, Field(gt=0, lt=1)]] = {}
-    shift: dict[str, dict[str, Number]] = {}
-
-
 class TableData(Data):
     path: str | None = None
     frame: Any = None

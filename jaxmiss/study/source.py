@@ -37,6 +37,11 @@ def column_names(given: list[str] | None, p: int) -> list[str]:
     return given or [f"x{j + 1}" for j in range(p)]
 
 
+def decaying(p: int, rho: float) -> list[list[float]]:
+    """The correlations of an AR(1)."""
+    return (rho ** np.abs(np.subtract.outer(range(p), range(p)))).tolist()
+
+
 def covariance(p: int, sd: float | list[float], given: float | list[list[float]]) -> np.ndarray:
     """The covariance of p columns from a config's data.sd and data.correlation."""
     if isinstance(sd, list) and len(sd) != p:

@@ -70,25 +70,6 @@ def test_a_study_too_large_for_memory_is_refused(config):
         jm.run_study(config | {"methods": ["multiple"]})
 
 
-def test_any_value_anywhere_gives_a_plan_or_our_own_error(config):
-    rng = np.random.default_rng(0)
-    values = [None, True, -1, 0, 2, 1e400, 2**70, 0.5, "", "x1", "em", [], [[]], [None], [0.5], ["x1"], {}, {"a": {}}]
-    values += [[{"name": name}] for name in values] + [[{"name": "em", "label": name}] for name in values]
-    keys = (
-        "seed replicates methods chunk_size data missing grid analysis data.model data.n data.mean data.sd data.truth"
-    )
-    keys += " data.correlation data.columns missing.rate missing.columns missing.drivers missing.strength report.terms"
-    keys += " missing.mechanism analysis.response analysis.predictors analysis.level grid.data.n grid.missing.columns"
-    outcomes = set()
-    for key in keys.split():
-        for index in rng.permutation(len(values)):
-            try:
-                outcomes.add(type(Plan(changed(config, key, values[index])).record()))
-            except jm.InputError as error:
-                outcomes.add(type(error))
-    assert outcomes == {dict, jm.InputError}
-
-
 def test_toml_forms(tmp_path):
     path, text = tmp_path / "study.toml", (ROOT / "configs" / "missing_rate.toml").read_text()
     path.write_text("\ufeff" + text.replace('"missing.rate"', "missing.rate"), "utf-8", newline="\r\n")

@@ -48,12 +48,21 @@ def test_groups_with_gaps():
     assert effects["rmse"].max() < 0.6 and summary.loc["sd[group: Intercept]", "coverage"] > 0.85
 
 
+@pytest.mark.filterwarnings("error")
+def test_remote_outliers_overflow_nothing_that_is_shown():
+    study = jm.run_study({"replicates": 20, "methods": ["full_data"], "data": DATA | {"shift": 1e100}})
+    assert study.summary["rmse"].between(1e97, 1e101).all()
+    assert study.summary["rmse_mcse"].isna().all()
+    assert max(map(len, study.table().splitlines())) < 100
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"methods": [{"name": "bayes", "errors": "laplace"}]}, "Unknown errors"),
         ({"methods": [{"name": "bayes_mode", "prior": "horseshoe"}]}, "cannot have the horseshoe"),
         ({"data": DATA | {"correlation": 0.3}}, "not both"),
+        ({"data": DATA | {"n": 4, "beta": [0, 1, 1, 1]}}, "above the 4 coefficients"),
         ({"data": DATA | {"group_sd": 2.0}}, "needs data.groups"),
         ({"data": DATA | {"groups": 50}}, "counts all rows"),
         ({"data": DATA | {"groups": 5}, "methods": ["full_data"]}, "Choose from 'bayes'"),

@@ -1,5 +1,3 @@
-import contextlib
-
 import formulaic
 import jax
 import jax.numpy as jnp
@@ -95,37 +93,3 @@ def test_what_is_not_listed_is_refused_and_never_run(text, message, tmp_path, mo
     with pytest.raises(jm.InputError, match=message):
         compiled(text, table(0))
     assert not list(tmp_path.iterdir())
-
-
-def test_any_text_gives_a_design_or_our_own_error():
-    rng, frame, built = np.random.default_rng(0), table(0), 0
-    atoms = [
-        "x",
-        "z",
-        "g",
-        "k",
-        "1",
-        "0",
-        "2",
-        ".",
-        "'a'",
-        "C(g)",
-        "C(x>2)",
-        "log(x)",
-        "poly(x,2)",
-        "bs(x,4)",
-        "cr(x,0)",
-        "center(1)",
-        "I(1/0)",
-        "I(x**x)",
-        "{g}",
-        "scale(z,'a')",
-    ]
-    joins = ["+", "+", "+", "-", "*", ":", "/", "**", "(", ")", ",", "~", "|", "`", "{", "}", "I(", "C(", " "]
-    for _ in range(1500):
-        text = (
-            "y ~ " + rng.choice(atoms) + "".join(rng.choice(joins) + rng.choice(atoms) for _ in range(rng.integers(3)))
-        )
-        with contextlib.suppress(jm.InputError):
-            built += bool(compiled(text + rng.choice(["", "", ")"]), frame)[1])
-    assert built > 100

@@ -7,12 +7,13 @@ import numpy as np
 from jax import Array
 from pydantic import Field
 
+from jaxmiss.errors import InputError
 from jaxmiss.kernels.bayes.mode import posterior_mode
 from jaxmiss.kernels.bayes.problem import Data, Model, Priors, bayes_problem
 from jaxmiss.kernels.bayes.sampler import gibbs
 from jaxmiss.kernels.estimands import Estimates
 from jaxmiss.models.bayes.options import check_has_mode, model_and_priors
-from jaxmiss.study.contaminated import Contaminated
+from jaxmiss.study.families.contaminated import Contaminated
 from jaxmiss.study.method import Design, Method, Sample
 
 MOST_EFFECTS = 1_000_000  # drawn values of group effects that a chain keeps
@@ -36,6 +37,16 @@ class _Robust(Method):
     def choices(self) -> tuple[Model, Priors]:
         return model_and_priors(**self.model_dump(include=set(_Robust.model_fields)))
 
+    def check(self, design: Design) -> Model:
+        """Refuse bad options before anything compiles."""
+        model, coefficients = self.choices()[0], design.estimands.response + 1
+        if model.prior == "flat" and design.n <= coefficients:
+            raise InputError(
+                f"Under a flat prior, {self.name} needs data.n above the {coefficients} coefficients, not {design.n}. "
+                "Raise it, or give the method prior = 'normal'."
+            )
+        return model
+
     def problem(self, rows: Array, design: Design, complete_cases: bool) -> tuple[Model, Data, Priors]:
         targets, (model, priors) = design.estimands, self.choices()
         assert isinstance(targets, Contaminated)
@@ -57,7 +68,7 @@ class Bayes(_Robust):
     draws: Annotated[int, Field(ge=20, le=100_000)] = 1000
 
     def terms(self, design: Design) -> None:
-        self.choices()  # refuses bad options before anything compiles
+        self.check(design)
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
         model, data, priors = self.problem(sample.observed, design, self.complete_cases)
@@ -85,7 +96,7 @@ class BayesMode(_Robust):
     families = ("contaminated",)
 
     def terms(self, design: Design) -> list[str]:
-        check_has_mode(self.choices()[0])
+        check_has_mode(self.check(design))
         return design.estimands.names([])[:-1]
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:

@@ -16,7 +16,7 @@ from jaxmiss.kernels.mixed.inference import wald_inference
 from jaxmiss.kernels.mixed.model import Model, Rows, Term
 from jaxmiss.models.mixed.dataset import Dataset
 from jaxmiss.models.mixed.problem import Problem
-from jaxmiss.study.longitudinal import ARM, BASE, Trial
+from jaxmiss.study.families.longitudinal import ARM, BASE, Trial, wald_estimates
 from jaxmiss.study.method import Design, Method, Sample
 from jaxmiss.tables.formula.grouped import grouped_formula
 
@@ -120,9 +120,7 @@ class LMM(Method):
         if not bound.components:
             return Estimates(estimate, error, df, fit.status)
         values, errors = (v[np.array(bound.components)] for v in components.estimate(bound.model, bound.units, fit))
-        edge = np.array([term.startswith("cor") for term in bound.terms[len(df) :]]) & (jnp.abs(values) > 1 - 1e-9)
-        errors, df = jnp.where(edge, 0.0, errors), jnp.append(df, np.full(len(values), np.inf))
-        return Estimates(jnp.append(estimate, values), jnp.append(error, errors), df, fit.status)
+        return wald_estimates(bound.terms, jnp.append(estimate, values), jnp.append(error, errors), fit.status, df)
 
     def cells(self, design: Design) -> int:
         bound = self.bound(design)
@@ -153,9 +151,7 @@ class RepeatedAnova(LMM):
     default = "y ~ arm*visit + cs(visit | id)"
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
-        responses = trial_of(design).responses
-        y = sample.observed[:, responses]
-        observed = sample.observed.at[:, responses].set(jnp.where(jnp.isnan(y).any(1, keepdims=True), jnp.nan, y))
+        observed = trial_of(design).completers(sample.observed)
         return super().__call__(key, sample._replace(observed=observed), design)
 
 

@@ -17,9 +17,9 @@ from jaxmiss.kernels.trials.reference_based import LANES, patterns, reference_ba
 from jaxmiss.kernels.trials.refits import Mmrm
 from jaxmiss.kernels.trials.strategies import STRATEGIES, Groups
 from jaxmiss.models.trials.association import read_association
-from jaxmiss.study.longitudinal import ARM, BASE
+from jaxmiss.study.families.longitudinal import ARM, BASE, wald_estimates
+from jaxmiss.study.families.longitudinal_methods import LMM, LongFormula, long_formula, trial_of
 from jaxmiss.study.method import Design, Method, Sample
-from jaxmiss.study.mixed_methods import LMM, LongFormula, long_formula, trial_of
 from jaxmiss.study.schema import Number
 
 # Every curve in (arm, base) that a formula makes is told apart at these points.
@@ -153,10 +153,8 @@ class SharedParameter(_TrialMethod):
         p, chosen = len(beta), np.array(bound.components, int)
         estimate = bound.contrasts @ (beta + scale * fit.x[:p])
         error = scale * jnp.sqrt((bound.contrasts @ fit.cov[:p, :p] * bound.contrasts).sum(1))
-        edge = np.array([term.startswith("cor") for term in bound.terms[len(error) :]], bool)
-        values, errors = fit.components[chosen], fit.errors[chosen]
-        errors = jnp.where(edge & (jnp.abs(values) > 1 - 1e-6), 0.0, errors)
-        return Estimates(jnp.append(estimate, values), jnp.append(error, errors), jnp.inf, fit.status)
+        estimate, error = jnp.append(estimate, fit.components[chosen]), jnp.append(error, fit.errors[chosen])
+        return wald_estimates(bound.terms, estimate, error, fit.status, edge=1e-6)
 
     def cells(self, design: Design) -> int:
         length = len(trial_of(design).times)

@@ -19,7 +19,7 @@ from jaxmiss.kernels.numerics.status import Status, require
 from jaxmiss.models import mechanism
 from jaxmiss.study import schema
 from jaxmiss.study.method import Targets
-from jaxmiss.study.source import Source, covariance
+from jaxmiss.study.source import Source, covariance, decaying
 
 ARM, BASE, FIRST = 0, 1, 2
 MAX_VISITS = schema.MAX_COLUMNS - 4
@@ -64,6 +64,11 @@ class Trial(Targets):
     def featured(self) -> list[str]:
         return ["t:arm", f"effect[{len(self.times)}]"]
 
+    def completers(self, x: Array) -> Array:
+        """`x` without the responses of the subjects who miss a visit."""
+        y = x[:, self.responses]
+        return x.at[:, self.responses].set(jnp.where(jnp.isnan(y).any(1, keepdims=True), jnp.nan, y))
+
     def analyse(self, x: Array) -> Estimates:
         """Two-sample t tests on the subjects with every visit, which suit any covariance."""
         y, contrasts = x[:, self.responses], self.contrasts
@@ -105,6 +110,15 @@ class Trial(Targets):
         return plan, monotone
 
 
+def wald_estimates(
+    terms: list[str], estimate: Array, error: Array, status: Array, df: Any = (), edge: float = 1e-9
+) -> Estimates:
+    """The first terms have `df`, and the rest normal intervals. A correlation within `edge` of ±1 has no error."""
+    extreme = np.array([term.startswith("cor") for term in terms]) & (jnp.abs(estimate) > 1 - edge)
+    df = jnp.append(jnp.asarray(df, float), np.full(len(terms) - len(df), np.inf))
+    return Estimates(estimate, jnp.where(extreme, 0.0, error), df, status)
+
+
 @dataclass(frozen=True)
 class _Generate:
     n: int
@@ -136,7 +150,7 @@ def longitudinal(values: dict[str, Any]) -> Source:
     if section.autocorrelation is not None:
         if correlation != 0:
             raise InputError("Give data.correlation or data.autocorrelation, not both.")
-        correlation = (section.autocorrelation ** np.abs(np.subtract.outer(range(count), range(count)))).tolist()
+        correlation = decaying(count, section.autocorrelation)
     cov, lines = (
         covariance(count, section.sd, correlation),
         np.vander(np.array(section.times, float), 2, increasing=True),

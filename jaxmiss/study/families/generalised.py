@@ -17,9 +17,9 @@ from jaxmiss.kernels.integrated.glmm import GLMM, Rows
 from jaxmiss.kernels.numerics.links import Link
 from jaxmiss.kernels.numerics.quadrature import MAX_NODES
 from jaxmiss.study import schema
-from jaxmiss.study.longitudinal import MAX_VISITS, Spread, Trial, longitudinal
+from jaxmiss.study.families.longitudinal import MAX_VISITS, Spread, Trial, longitudinal, wald_estimates
+from jaxmiss.study.families.longitudinal_methods import LongFormula, long_formula
 from jaxmiss.study.method import Design, Method, Sample
-from jaxmiss.study.mixed_methods import LongFormula, long_formula
 from jaxmiss.study.source import Source
 
 Nodes = Annotated[int, Field(ge=1, le=MAX_NODES)]
@@ -39,18 +39,6 @@ class GeneralisedData(schema.Data):
     link: str | None = None
     trials: Annotated[int, Field(ge=1, le=10**9)] = 1
     dispersion: Annotated[float, Field(ge=0, le=1000)] | None = None
-
-
-def without_gaps(trial: Trial, x: Array) -> Array:
-    """The subjects with every visit."""
-    y = x[:, trial.responses]
-    return x.at[:, trial.responses].set(jnp.where(jnp.isnan(y).any(1, keepdims=True), jnp.nan, y))
-
-
-def wald_estimates(terms: list[str], estimate: Array, error: Array, status: Array) -> Estimates:
-    """A correlation at the edge of its range has no error."""
-    edge = np.array([term.startswith("cor") for term in terms]) & (jnp.abs(estimate) > 1 - 1e-9)
-    return Estimates(estimate, jnp.where(edge, 0.0, error), jnp.full(len(terms), jnp.inf), status)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +63,7 @@ class GeneralisedTrial(Trial):
         return Generalised().bound(self)[2]
 
     def analyse(self, x: Array) -> Estimates:
-        return Generalised().fit(self, without_gaps(self, x))
+        return Generalised().fit(self, self.completers(x))
 
 
 class Generalised(Method):

@@ -17,7 +17,7 @@ from jaxmiss.kernels.numerics.links import Link
 from jaxmiss.models import mechanism
 from jaxmiss.study import schema
 from jaxmiss.study.method import Targets
-from jaxmiss.study.source import Source, column_names, covariance
+from jaxmiss.study.source import Source, column_names, covariance, decaying
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 GROUP_SD = "sd[group: Intercept]"
@@ -105,7 +105,7 @@ class _Generate:
         return jnp.vstack([x, y + effect, group, effect]).T
 
 
-def build(values: dict[str, Any]) -> Source:
+def contaminated(values: dict[str, Any]) -> Source:
     section = schema.parse(ContaminatedData, values, "data.")
     p, groups = len(section.beta) - 1, section.groups or 0
     names, others = column_names(section.columns, p), ["y", "group", "effect"][: 3 if groups else 1]
@@ -117,8 +117,7 @@ def build(values: dict[str, Any]) -> Source:
         raise InputError("data.group_sd needs data.groups, the number of groups.")
     if 2 * groups > section.n:
         raise InputError(f"data.n counts all rows, so {groups} groups need at least {2 * groups}.")
-    decayed = (section.decay ** np.abs(np.subtract.outer(range(p), range(p)))).tolist()
-    cov = covariance(p, 1.0, section.correlation or decayed)
+    cov = covariance(p, 1.0, section.correlation or decaying(p, section.decay))
     numbers = section.model_dump(include={"sigma", "outliers", "shift", "leverage", "leverage_shift", "group_sd"})
     parameters = np.array(section.beta), np.linalg.cholesky(cov), np.array(list(numbers.values()))
     truth = dict(zip(["Intercept", *names], section.beta, strict=True)) | {"sigma": section.sigma}

@@ -1,19 +1,29 @@
 """The logistic data model: normal or binary covariates, and a 0/1 response ``y`` as the last column."""
 
 from dataclasses import dataclass
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from pydantic import Field
 
 from jaxmiss.errors import InputError, check_choice
 from jaxmiss.kernels.numerics import linalg, random
 from jaxmiss.study import schema
+from jaxmiss.study.families.normal import NormalData
+from jaxmiss.study.source import Source, column_names, covariance
+
+
+class LogisticData(NormalData):
+    beta: list[schema.Number]
+    binary: dict[str, Annotated[float, Field(gt=0, lt=1)]] = Field(default_factory=dict)
+    shift: dict[str, dict[str, schema.Number]] = Field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Logistic:
+class _Generate:
     n: int
     binary: tuple[int, ...]
 
@@ -28,11 +38,12 @@ class Logistic:
         return jnp.vstack([x, y]).T
 
 
-def build(section: schema.LogisticData, columns: list[str], cov: np.ndarray) -> tuple[Logistic, tuple[np.ndarray, ...]]:
-    """The generator and its parameters."""
+def logistic(values: dict[str, Any]) -> Source:
     from scipy.special import ndtri
 
-    p = len(columns)
+    section = schema.parse(LogisticData, values, "data.")
+    n, p = section.n, len(section.mean)
+    columns, cov = column_names(section.columns, p), covariance(p, section.sd, section.correlation)
     if len(section.beta) != p + 1:
         raise InputError(f"data.beta needs {p + 1} values, the intercept and one per column, not {len(section.beta)}.")
     if "y" in columns:
@@ -48,4 +59,8 @@ def build(section: schema.LogisticData, columns: list[str], cov: np.ndarray) -> 
         raise InputError("Binary columns must have correlation 0 with the others. Relate them with data.shift.")
     thresholds, mixing = ndtri(np.array(list(section.binary.values()))), np.linalg.inv(np.eye(p) - effects)
     parameters = np.array(section.mean), np.linalg.cholesky(cov), thresholds, mixing, np.array(section.beta)
-    return Logistic(section.n, binary), parameters
+    identity = {"model": "logistic", "n": n, "binary": binary, "values": [a.tolist() for a in parameters]}
+    resolved, generate, beta = section.model_dump() | {"columns": columns}, _Generate(n, binary), parameters[-1]
+    return Source(
+        generate, parameters, n, [*columns, "y"], None, section.truth, identity, resolved, beta=beta, binary=binary
+    )

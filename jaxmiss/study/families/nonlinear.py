@@ -19,8 +19,8 @@ from jaxmiss.kernels.integrated.nlmm import ERRORS, NLMM, Rows, prepare
 from jaxmiss.kernels.integrated.saem import chains_for, fit_nlmm_saem
 from jaxmiss.kernels.numerics import random
 from jaxmiss.study import schema
-from jaxmiss.study.generalised import Nodes, wald_estimates, without_gaps
-from jaxmiss.study.longitudinal import ARM, BASE, FIRST, MAX_VISITS, Spread, Trial
+from jaxmiss.study.families.generalised import Nodes
+from jaxmiss.study.families.longitudinal import ARM, BASE, FIRST, MAX_VISITS, Spread, Trial, wald_estimates
 from jaxmiss.study.method import Design, Method, Sample
 from jaxmiss.study.source import Source
 
@@ -58,7 +58,7 @@ class CurveTrial(Trial):
         return list(self.terms)
 
     def analyse(self, x: Array) -> Estimates:
-        return Nonlinear().fit(None, self, without_gaps(self, x))
+        return Nonlinear().fit(None, self, self.completers(x))
 
     def rows(self, x: Array) -> Rows:
         """Of one replicate (n, p), with each column scaled to about unit size."""
