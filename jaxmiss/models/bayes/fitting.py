@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from jaxmiss.errors import InputError, check_choice, check_integer, check_seed, listing
+from jaxmiss.errors import InputError, check_choice, check_flag, check_integer, check_seed, listing
 from jaxmiss.kernels.bayes import diagnostics
 from jaxmiss.kernels.bayes.errors import LARGEST
 from jaxmiss.kernels.bayes.mode import posterior_mode
@@ -259,11 +259,12 @@ def bayes(
     check_choice("correlation", correlation, CORRELATIONS)
     check_choice("method", method, ("gibbs", "mode"))
     model, priors = model_and_priors(errors, gamma, df, s, prior, scale, prior_sd, sigma_prior, s_prior, gamma_prior)
-    lengths = (
+    effort = (
         check_seed(seed),
         check_integer("chains", chains, 1, 64),
         check_integer("warmup", warmup, 100, 1_000_000),
         None if draws is None else check_integer("draws", draws, 20, 1_000_000),
+        None if progress is None else check_flag("progress", progress),
     )
     if spatial is None and correlation != "gaussian":
         raise InputError("correlation belongs to a spatial effect. Name its coordinates in spatial=.")
@@ -284,4 +285,4 @@ def bayes(
     priors = priors._replace(least_sigma=_least_sigma(encoded))
     if method == "mode":
         return _mode(encoded, priors)
-    return _posterior(encoded, priors, posterior.sample(encoded, priors, *lengths, progress))
+    return _posterior(encoded, priors, posterior.sample(encoded, priors, *effort))

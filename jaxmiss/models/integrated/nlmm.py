@@ -195,6 +195,7 @@ def nlmm(
     """
     check_choice("error", error, ERRORS)
     check_choice("method", method, METHODS)
+    seed, tolerance = check_seed(seed), check_between("tolerance", tolerance, 0, 1)
     default = 2000 if method == "saem" else 200
     steps = check_integer("max_iterations", default if max_iterations is None else max_iterations, 1, MAX_ITERATIONS)
     if method == "laplace" and nodes not in (None, 1):
@@ -204,7 +205,7 @@ def nlmm(
     nodes, more = problem.check_nodes(1 if method == "laplace" else nodes), dict[str, Any]()
     notes = problem.notes
     if method == "saem":
-        estimate, more = _by_saem(problem, nodes, check_seed(seed), check_between("tolerance", tolerance, 0, 1), steps)
+        estimate, more = _by_saem(problem, nodes, seed, tolerance, steps)
         if estimate.fit.status > Status.UNRELIABLE and (exact := problem.fit(nodes)).fit.status == Status.BOUNDARY:
             notes.append("The maximum is on the boundary, which SAEM cannot reach, so it was found by quadrature.")
             estimate, more, method = exact, {}, "quadrature"
