@@ -43,7 +43,7 @@ def as_frame(data: Any) -> pd.DataFrame:
     if not frame.columns.is_unique:
         raise InputError(f"Columns {listing(frame.columns[frame.columns.duplicated()])} appear twice. Rename them.")
     if 0 in frame.shape:
-        raise InputError(f"The table is empty: it has {frame.shape[0]} rows and {frame.shape[1]} columns.")
+        raise InputError(f"The table is empty: it has no {'columns' if len(frame) else 'rows'}.")
     return frame
 
 
@@ -129,9 +129,25 @@ def level_codes(column: pd.Series) -> tuple[np.ndarray, int]:
     return codes, len(levels)
 
 
-def predictors(frame: pd.DataFrame, names: list[Hashable], limit: int) -> tuple[np.ndarray, list[Hashable]]:
-    """Numbers as they are and categories as indicators, NaN in the gaps, with the name behind each column."""
-    categories = {name: level_codes(frame[name]) for name in names if kind(frame[name]) == "category"}
+def _codes_like(column: pd.Series, like: pd.Series) -> tuple[np.ndarray, int]:
+    """`level_codes` by the levels of another column. A level that it lacks counts as a gap."""
+    known = {level: j for j, level in enumerate(pd.factorize(like, sort=True)[1])}
+    codes, found = pd.factorize(column)
+    return np.array([*(known.get(level, -1) for level in found), -1])[codes], len(known)
+
+
+def predictors(
+    frame: pd.DataFrame, names: list[Hashable], limit: int, like: pd.DataFrame | None = None
+) -> tuple[np.ndarray, list[Hashable]]:
+    """Numbers as they are and categories as indicators, NaN in the gaps, with the name behind each column.
+
+    With `like`, the categories and their levels are that frame's.
+    """
+    categories = {
+        name: level_codes(frame[name]) if like is None else _codes_like(frame[name], like[name])
+        for name in names
+        if kind((frame if like is None else like)[name]) == "category"
+    }
     widths = {name: max(1, categories[name][1] - 1) if name in categories else 1 for name in names}
     if sum(widths.values()) > limit:
         widest = max(widths, key=widths.__getitem__)

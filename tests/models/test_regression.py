@@ -80,6 +80,14 @@ def test_predictions_integrate_over_gaps_even_in_columns_that_were_complete(air)
     assert fit.predict(new).index.equals(new.index)
 
 
+def test_auxiliary_values_inform_the_gaps_of_a_prediction(air):
+    fit, rows = jm.linear("Temp ~ Ozone", air, auxiliary=["Solar.R", "Wind"]), air[air["Ozone"].isna()]
+    ozone = jm.normal(air).predict(rows.assign(Temp=np.nan))["Ozone"]  # the same joint model
+    assert_allclose(fit.predict()[rows.index], fit.params["Intercept"] + fit.params["Ozone"] * ozone, atol=0.25)
+    assert_allclose(fit.predict(rows[["Ozone"]]), air["Temp"].mean())
+    assert_allclose(fit.predict(air.dropna()), fit.predict(air.dropna()[["Ozone"]]))
+
+
 @pytest.mark.optimized
 def test_categories_with_gaps_interactions_and_auxiliaries_agree_between_exact_and_saem():
     rng, n = np.random.default_rng(0), 2000
@@ -96,6 +104,8 @@ def test_categories_with_gaps_interactions_and_auxiliaries_agree_between_exact_a
     assert_near(saem, exact.params, 0.12)
     assert_allclose(saem.bse, exact.bse, rtol=0.03)
     assert_allclose(saem.predict(data[:100]), exact.predict(data[:100]), atol=0.03)
+    gaps = data[data["x"].isna()][:250]  # whose high proxies go with events
+    assert exact.predict(gaps.drop(columns="proxy")).mean() + 0.05 < exact.predict(gaps).mean() < gaps["y"].mean()
     assert exact.bse["log(x)"] < 0.95 * jm.logistic("y ~ log(x) + z * g", data).bse["log(x)"]
     assert_allclose(exact.bootstrap(100).std(), exact.bse, rtol=0.3)
 
@@ -135,6 +145,17 @@ def test_under_ni_the_joint_model_removes_the_bias_and_the_test_sees_the_depende
     assert joint.predict(gappy[:1000].dropna()).mean() == approx(gappy[:1000].dropna()["y"].mean(), abs=0.06)
     assert jm.ni_test("y ~ .", gappy).pvalue < 1e-10
     assert jm.ni_test("y ~ .", jm.ampute(data, "mar", drivers="y", **options)).pvalue > 0.01
+
+
+@pytest.mark.optimized
+def test_under_ni_a_linear_model_loses_its_bias_too():
+    data, truth = oracles.normal_frame(1, 4000, 2), np.array([0, 1, -1])
+    data["y"] = data.to_numpy() @ truth[1:] + np.random.default_rng(0).normal(size=4000)
+    gappy = jm.ampute(data, "ni", rate=0.3, columns=["x1", "x2"], drivers={"x1": 1, "x2": -1, "y": -0.6}, strength=2)
+    ignorable, joint = jm.linear("y ~ .", gappy), jm.linear("y ~ .", gappy, mechanism="ni", tolerance=0.15)
+    assert (np.abs(ignorable.params - truth) / ignorable.bse).max() > 4
+    assert_near(joint, truth, 3)
+    assert joint.scale == approx(1, abs=0.1)
 
 
 def test_ni_test_matches_statsmodels():

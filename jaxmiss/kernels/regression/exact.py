@@ -244,7 +244,9 @@ def fit_exact(
     def evaluate(theta: Array) -> Curvature:
         at, pull = problem.evaluate(unravel(theta)), prior @ theta
         observed, metric = (linalg.restrict(matrix + prior, free) for matrix in (at.information, at.metric))
-        return Curvature(at.value - theta @ pull / 2, free * (at.gradient - pull), observed, metric)
+        # A response far from zero leaves its rounding error in every residual.
+        rounding = 1e-15 * problem.n * jnp.abs(theta[:k]).sum() / jnp.exp(theta[k] / 2) if model.linear else None
+        return Curvature(at.value - theta @ pull / 2, free * (at.gradient - pull), observed, metric, rounding=rounding)
 
     def hopeless(theta: Array, step: Array, squared: Array) -> Array:
         """Whether a step that would gain next to nothing would still move the linear predictor far."""

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmiss.kernels.numerics import random
+from jaxmiss.kernels.numerics import linalg, random
+from jaxmiss.kernels.numerics.gaussian import Block, Gaussian, condition
 from jaxmiss.kernels.regression import model as joint
 from jaxmiss.kernels.regression.draws import Normal, Sampler
 from jaxmiss.kernels.regression.model import Basis, Data, Model, Parameters
@@ -52,6 +53,21 @@ def _marginal(sampler: Sampler, theta: Parameters, rows: Data, eta: Array, norma
     return jnp.logaddexp(*logs), jax.nn.sigmoid(logs[1] - logs[0])
 
 
+def _given_auxiliary(
+    sampler: Sampler, theta: Parameters, seen: Array, rows: Data, eta: Array, normal: Array
+) -> tuple[Array, Array]:
+    """The log density of the auxiliary values `seen`, given completed `rows` and a y drawn from them; and y's mean."""
+    linear, a, gaps = sampler.model.linear, len(seen), jnp.isnan(seen)
+    mean = eta if linear else jax.nn.sigmoid(eta)
+    y = eta + jnp.exp(theta.log_variance / 2) * normal if linear else 1.0 * (jax.scipy.special.ndtr(normal) < mean)
+    rows = rows._replace(y=y, x=rows.x.at[-a:].set(jnp.nan_to_num(seen)))
+    residual = rows.x - linalg.transform(theta.slopes, joint.mean_regressors(sampler.model, rows, sampler.basis))
+    precision = Normal.of(theta).model.precision[-a:]
+    cov, logdet = linalg.inverse(precision[:, -a:])
+    block = Block(jnp.where(gaps, 0.0, linalg.transform(cov @ precision, residual)), gaps, rows.weight)
+    return condition(Gaussian(jnp.zeros(a), precision[:, -a:], -logdet), block, jnp.arange(a)).log_density, mean
+
+
 def log_likelihoods(key: Array, sampler: Sampler, theta: Parameters, draws: int) -> tuple[Array, Array]:
     """The joint log-likelihood, and that of the response given everything else that is observed."""
 
@@ -66,6 +82,11 @@ def log_likelihoods(key: Array, sampler: Sampler, theta: Parameters, draws: int)
 
 @partial(jax.jit, static_argnames="model")
 def predict_by_sampling(key: Array, model: Model, data: Data, theta: Parameters, basis: Basis, draws: int) -> Array:
-    """The response's mean (n,) given each row's observed covariates and, under NI-, its gaps. `data.y` is not read."""
-    sampler = Sampler(model, joint.standard_rows(data._replace(y=jnp.zeros_like(data.y)), basis), basis)
-    return basis.y_scale * _average(key, sampler, theta, draws, partial(_marginal, sampler, theta))[1]
+    """The regression's mean (n,), averaged over each row's gaps given all that it shows but y, which is not read.
+
+    That is its observed covariates and auxiliary values or, under NI-, its pattern of gaps.
+    """
+    rows, a = joint.standard_rows(data._replace(y=jnp.zeros_like(data.y)), basis), model.auxiliary
+    sampler = Sampler(model, rows._replace(x=rows.x.at[-a:].set(jnp.nan)) if a else rows, basis)
+    terms = partial(_given_auxiliary, sampler, theta, rows.x[-a:]) if a else partial(_marginal, sampler, theta)
+    return basis.y_scale * _average(key, sampler, theta, draws, terms)[1]

@@ -98,7 +98,7 @@ class Encoded:
         binder = Binder.of(rows, formula.covariates)
         self._coder, self.factors = binder.coder, self._factors(bind_random(formula, rows, binder))
         self._offset, self._state = Offset(formula, binder), tuple(binder.state)
-        columns = self.fixed.read(rows)
+        columns = self.fixed.values
         matrix = self.fixed.matrix(columns, self.n)
         self.offset, slopes = self.other_columns(rows, matrix)
         self.y = y - self.offset

@@ -43,7 +43,7 @@ class RobustFit(FormulaFit):
     @property
     def _hypotheses(self) -> Hypotheses:
         encoded, fixed = self._encoded, self._encoded.fixed
-        return replace(fixed.hypotheses(fixed.read(encoded.frame.loc[encoded.used]), encoded.n), keep=encoded.keep)
+        return replace(fixed.hypotheses(fixed.values, fixed.n), keep=encoded.keep)
 
     def _per_row(self, values: np.ndarray, name: str) -> pd.Series:
         encoded, whole = self._encoded, np.full(len(self._encoded.frame), np.nan)

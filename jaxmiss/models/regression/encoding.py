@@ -59,8 +59,8 @@ def _redundant(values: np.ndarray) -> np.ndarray:
 class Encoding:
     """Which covariates are conditioned on and which are modelled, fixed on the rows of one fit.
 
-    `modelled` names covariates to model even if they are complete here. With `main_effects`, the kernel's z holds
-    the complete covariates themselves, not the formula's terms in them.
+    `values` holds those `n` rows' covariates as numbers. `modelled` names covariates to model even if they are complete
+    here. With `main_effects`, the kernel's z holds the complete covariates themselves, not the formula's terms in them.
     """
 
     def __init__(
@@ -74,31 +74,54 @@ class Encoding:
     ) -> None:
         self.covariates, self.notes, self._main_effects = formula.covariates, list[str](), main_effects
         binder = Binder.of(frame, self.covariates)
-        self.coder, columns, n = binder.coder, binder.columns, len(frame)
-        observed = {name: values[~np.isnan(values)] for name, values in columns.items()}
+        self.coder, self.values, self.n = binder.coder, binder.columns, len(frame)
+        observed = {name: values[~np.isnan(values)] for name, values in self.values.items()}
         if empty := [name for name in self.covariates if not len(observed[name])]:
             raise InputError(f"Columns {listing(empty)} have no observed value. Leave them out of the formula.")
         self.design, self.columns = bind(formula, binder)
         self._design_state, self._levels = tuple(binder.state), self._categories(observed)
         self.typical = {name: values[0] if name in self._levels else values.mean() for name, values in observed.items()}
-        self.guess = np.nan_to_num(self.matrix(columns, n)[:, ~np.isnan(y)])
-        gappy = {name for name, values in observed.items() if len(values) < n}
-        self.keep = self._estimable(columns, gappy, n)
+        self.guess = np.nan_to_num(self.matrix(self.values, self.n)[:, ~np.isnan(y)])
+        gappy = {name for name, values in observed.items() if len(values) < self.n}
+        self.keep = self._estimable(gappy)
         self.notes += aliased_note(self.columns, self.keep)
+        self._model_covariates(observed, gappy | modelled)
+        self._model_auxiliary(auxiliary, y)
+        self._check_size()
 
+    def _model_covariates(self, observed: Columns, modelled: set[str]) -> None:
+        """Choose the covariates that the kernels draw, and the regressors of their model."""
         used = {name for column in itertools.compress(self.columns, self.keep) for name in column.variables}
         self.needed = [name for name in self.covariates if name in used and np.ptp(observed[name]) > 0]
-        self.incomplete = [name for name in self.needed if name in gappy or name in modelled]
+        self.incomplete = [name for name in self.needed if name in modelled]
         self.rebuild = self._rebuild(observed)
         self.state = self._design_state, tuple(self._levels[name] for name in self.rebuild.categorical)
-        regressors, names = self._regressors(columns, n)
+        regressors, names = self._regressors(self.values, self.n)
         self._z_keep = independent_of_constant(regressors)
         self.regressor_names = list(itertools.compress(names, self._z_keep))
-        self.auxiliary = np.empty((0, n))
-        if self.incomplete and auxiliary.shape[1]:
-            x = [scale.forward(columns[name]) for name, scale in self.rebuild.continuous]
-            self.auxiliary = self._useful(auxiliary, _stack([y, regressors[self._z_keep], *x], n))
-        self._check_size()
+
+    def _model_auxiliary(self, frame: pd.DataFrame, y: np.ndarray) -> None:
+        """Keep the auxiliary columns that vary, are seen with each other variable, and are not made of those."""
+        self._auxiliary, self._useful = frame if self.incomplete else frame.iloc[:, :0], np.zeros(0, bool)
+        if not self._auxiliary.shape[1]:
+            return
+        x = [scale.forward(self.values[name]) for name, scale in self.rebuild.continuous]
+        others = _stack([y, self._regressors(self.values, self.n)[0][self._z_keep], *x], self.n)
+        values, names = frames.predictors(frame, list(frame), MAX_CONTINUOUS)
+        useful = (np.fmax.reduce(values) > np.fmin.reduce(values)) & (~np.isnan(others) @ ~np.isnan(values)).all(0)
+        useful[useful] = ~_redundant(np.vstack([others, values.T[useful]]))[len(others) :]
+        if not useful.all():
+            dropped = listing(dict.fromkeys(itertools.compress(names, ~useful)))
+            self.notes.append(f"Left out, as constant, redundant or never seen with a covariate: auxiliary {dropped}.")
+        self._useful = useful
+
+    def auxiliary(self, frame: pd.DataFrame) -> np.ndarray:
+        """The auxiliary values (a, n) of any rows. A column that they lack, or a new level, is a gap."""
+        if not self._useful.any():
+            return np.empty((0, len(frame)))
+        names = list(self._auxiliary)
+        given = frame.reindex(columns=names)
+        return frames.predictors(given, names, MAX_CONTINUOUS, self._auxiliary)[0].T[self._useful]
 
     def _categories(self, observed: Columns) -> Columns:
         """The values of each covariate that is text, has two of them, or is used as a category."""
@@ -111,10 +134,11 @@ class Encoding:
             if name in coded or ((values == values.min()) | (values == values.max())).all()
         }
 
-    def _estimable(self, columns: Columns, gappy: set[str], n: int) -> np.ndarray:
+    def _estimable(self, gappy: set[str]) -> np.ndarray:
         """The columns that are not aliased, even where a copy of a covariate has gaps of its own."""
         numeric = sorted((name for name in self.covariates if name not in self._levels), key=gappy.__contains__)
-        copies = gappy & set(itertools.compress(numeric, _redundant(_stack([columns[name] for name in numeric], n))))
+        values = _stack([self.values[name] for name in numeric], self.n)
+        copies = gappy & set(itertools.compress(numeric, _redundant(values)))
         keep = independent(self.guess * np.array([[not column.variables & copies] for column in self.columns]))
         if not keep.any():
             raise InputError("Every term of the formula is zero in the rows used.")
@@ -130,21 +154,8 @@ class Encoding:
             tuple(name for name in self.covariates if name not in self.incomplete),
         )
 
-    def _useful(self, auxiliary: pd.DataFrame, others: np.ndarray) -> np.ndarray:
-        """The auxiliary columns (a, n) that vary, are seen with each of the `others`, and are not made of them."""
-        values, names = frames.predictors(auxiliary, list(auxiliary), MAX_CONTINUOUS)
-        values = values.T
-        useful = (np.fmax.reduce(values, 1) > np.fmin.reduce(values, 1)) & (
-            ~np.isnan(values) @ ~np.isnan(others.T)
-        ).all(1)
-        useful[useful] = ~_redundant(np.vstack([others, values[useful]]))[len(others) :]
-        if not useful.all():
-            dropped = listing(dict.fromkeys(itertools.compress(names, ~useful)))
-            self.notes.append(f"Left out, as constant, redundant or never seen with a covariate: auxiliary {dropped}.")
-        return values[useful]
-
     def _check_size(self) -> None:
-        if len(self.rebuild.continuous) + len(self.auxiliary) > MAX_CONTINUOUS:
+        if len(self.rebuild.continuous) + self._useful.sum() > MAX_CONTINUOUS:
             raise InputError(f"The limit is {MAX_CONTINUOUS} incomplete continuous covariates and auxiliary columns.")
         for name in self.rebuild.categorical:
             if len(self._levels[name]) > MAX_LEVELS:
@@ -153,9 +164,8 @@ class Encoding:
                 )
 
     def model(self, linear: bool, ni: bool) -> Model:
-        return Model(
-            self.rebuild, linear, tuple(map(len, self.state[1])), len(self.auxiliary), ni and bool(self.incomplete)
-        )
+        levels, auxiliary = tuple(map(len, self.state[1])), int(self._useful.sum())
+        return Model(self.rebuild, linear, levels, auxiliary, ni and bool(self.incomplete))
 
     def matrix(self, columns: Columns, n: int) -> np.ndarray:
         """The model matrix with a typical value in each gap."""
@@ -204,7 +214,7 @@ class Encoding:
                 )
             codes.append(np.where(match.any(0), match.argmax(0), -1))
         fixed = [np.where(np.isnan(columns[name]), self.typical[name], columns[name]) for name in rebuild.fixed]
-        x.append(np.full((len(self.auxiliary), n), np.nan) if auxiliary is None else auxiliary)
+        x.append(np.full((self._useful.sum(), n), np.nan) if auxiliary is None else auxiliary)
         arrays = (
             y,
             np.ones(n),

@@ -156,9 +156,9 @@ class Estimation:
     def __init__(self, request: Request) -> None:
         self.request = request
         used, self.notes = _choose_rows(request)
-        frame, y = request.frame.loc[used], request.y[used]
+        frame, y, auxiliary = request.frame.loc[used], request.y[used], request.auxiliary.loc[used]
         self.encoding = encoding = Encoding(
-            request.formula, frame, y, request.auxiliary.loc[used], request.modelled, request.method == "semiparametric"
+            request.formula, frame, y, auxiliary, request.modelled, request.method == "semiparametric"
         )
         self.used, self.y = used, y
         self.n, self.scored = len(y), int((~np.isnan(y)).sum())
@@ -166,7 +166,7 @@ class Estimation:
             raise InputError(too_few_rows(self.scored, len(encoding.keep)))
         if not request.linear and np.nanmin(y) == np.nanmax(y):
             raise InputError("The response has only one value in the rows used.")
-        data = encoding.data(encoding.coder(frame, encoding.covariates), y, encoding.auxiliary)
+        data = encoding.data(encoding.values, y, encoding.auxiliary(auxiliary))
         model = encoding.model(request.linear, request.ni)
         self.method = self._choose_method(model, data)
         self.notes += encoding.notes + (encoding.scale_notes() if self.method != "semiparametric" else [])

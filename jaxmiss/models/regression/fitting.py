@@ -31,7 +31,7 @@ def make_request(
     text: str,
     data: Any,
     *,
-    linear: bool,
+    linear: bool | None,
     method: str = "auto",
     mechanism: str = "mar",
     auxiliary: Columns = None,
@@ -41,7 +41,7 @@ def make_request(
     tolerance: float = TOLERANCE,
     max_iterations: int = SWEEPS,
 ) -> tuple[Request, Any]:
-    """The checked arguments, and a logistic model's event."""
+    """The checked arguments, and a logistic model's event. With `linear` None, a response of two values is logistic."""
     if not isinstance(text, str):
         raise InputError(f"The formula comes first, as text such as 'y ~ x + z', not {type(text).__name__}.")
     check_choice("method", method, list(METHODS)[: -1 if linear else None])
@@ -58,6 +58,8 @@ def make_request(
         raise InputError(f"method={method!r} has no covariate model for auxiliary columns to inform.")
     if mechanism == "ni" and (extra or method == "complete_case"):
         raise InputError("mechanism='ni' goes with neither auxiliary columns nor complete cases.")
+    if linear is None:
+        linear = len(frame[formula.response.columns].dropna().drop_duplicates()) != 2
     y, event = encode_response(formula, frame, linear, event)
     request = Request(
         formula,

@@ -19,8 +19,6 @@ from jaxmiss.models.regression.estimation import Estimation
 from jaxmiss.models.regression.fitting import make_request
 from jaxmiss.models.result import status_label
 from jaxmiss.report.document import Document
-from jaxmiss.tables.formula.model_frame import Formula
-from jaxmiss.tables.frames import with_text_names
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -63,12 +61,7 @@ def ni_test(formula: str, data: Any) -> NITest:
     """
     from scipy.special import chdtrc
 
-    frame = with_text_names(data)
-    linear = (
-        isinstance(formula, str)
-        and len(frame[Formula(formula, frame).response.columns].dropna().drop_duplicates()) != 2
-    )
-    estimation = Estimation(make_request(formula, frame, linear=linear, mechanism="ni")[0])
+    estimation = Estimation(make_request(formula, data, linear=None, mechanism="ni")[0])
     rebuild, model, arrays = estimation.encoding.rebuild, estimation.kernel.model, estimation.arrays
     names = rebuild.modelled
     if len(names) < 2:

@@ -1,14 +1,11 @@
 """The fit of a linear or logistic regression."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError
 from jaxmiss.kernels.em.stochastic import BURN_IN
 from jaxmiss.models.contrasts import FormulaFit
 from jaxmiss.models.hypotheses import Hypotheses
@@ -35,9 +32,8 @@ class Regression(FormulaFit):
 
     @cached_property
     def _hypotheses(self) -> Hypotheses:
-        estimation = self._estimation
-        encoding, rows = estimation.encoding, estimation.request.frame.loc[estimation.used]
-        return encoding.hypotheses(encoding.coder(rows, encoding.covariates), estimation.n)
+        encoding = self._estimation.encoding
+        return encoding.hypotheses(encoding.values, encoding.n)
 
     @property
     def _criterion_llf(self) -> float:
@@ -53,26 +49,22 @@ class Regression(FormulaFit):
         )
 
     def predict(self, data: Any = None) -> pd.Series:
-        """The response's mean in each row, averaged over its gaps. Auxiliary columns are not used.
+        """The response's mean in each row, averaged over its gaps, which any auxiliary values inform.
 
         By default the rows are those given to the fit, with NaN if those that it dropped cannot be predicted.
         """
-        run = partial(prediction.predict, self._estimation, self._raw)
-        if data is not None:
+        if data is None:
+            means, index = prediction.own_rows(self._estimation, self._raw), self._estimation.request.frame.index
+        else:
             frame = with_text_names(data)
-            return pd.Series(run(frame), index=frame.index, name="prediction")
-        frame, used = self._estimation.request.frame, self._estimation.used
-        means = np.full(len(frame), np.nan)
-        means[used] = run(frame.loc[used])
-        with suppress(InputError):  # the dropped rows may hold levels or gaps that the fit never saw
-            means[~used] = run(frame.loc[~used]) if not used.all() else np.nan
-        return pd.Series(means, index=frame.index, name="prediction")
+            means, index = prediction.predict(self._estimation, self._raw, frame), frame.index
+        return pd.Series(means, index, name="prediction")
 
     @property
     def fittedvalues(self) -> pd.Series:
         """`predict` in the rows whose response was used, and NaN in the others."""
-        estimation = self._estimation
-        return self.predict().where(estimation.used & ~np.isnan(estimation.request.y)).rename("fitted")
+        means = prediction.own_rows(self._estimation, self._raw, only_scored=True)
+        return pd.Series(means, self._estimation.request.frame.index, name="fitted")
 
     @property
     def resid(self) -> pd.Series:
