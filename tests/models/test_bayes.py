@@ -1,7 +1,6 @@
 """jm.bayes. Most fits have at most 256 rows and the same two-coefficient shape, and so share their compiled code."""
 
 import json
-import pickle
 from functools import cache
 
 import numpy as np
@@ -102,39 +101,6 @@ def test_no_gamma_overflows(gamma):
     assert_allclose(found.outlier_probability.iloc[2:4], 1)
 
 
-@pytest.mark.parametrize(("unit", "shift"), [(1e-8, 0), (1e11, 0), (1, 1e6)])
-def test_units_change_nothing(unit, shift):
-    data = line(outliers=[8, 12, -1e4])
-    moved = data * unit + shift
-    plain, other = (jm.bayes("y ~ x", rows, **SHORT) for rows in (data, moved))
-    assert_allclose((other.predict() - shift) / unit, plain.predict(), atol=0.02)
-    assert_allclose(other.components["estimate"] / [unit, 1], plain.components["estimate"], rtol=0.1)
-    assert_allclose(other.bse["x"], plain.bse["x"], rtol=0.1)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda d: d.convert_dtypes(),
-        lambda d: d.astype(object),
-        lambda d: d.set_axis(["row"] * len(d)),
-        lambda d: d.reindex(["first", *d.index, "last"]),
-        lambda d: d.iloc[:, ::-1].to_dict("list"),
-    ],
-)
-def test_how_the_data_are_held_changes_nothing(change):
-    data = line(outliers=[8.5, 12])
-    before, expected = data.copy(), jm.bayes("y ~ x", data, **SHORT).tidy()
-    pd.testing.assert_frame_equal(jm.bayes("y ~ x", change(data), **SHORT).tidy(), expected)
-    pd.testing.assert_frame_equal(data, before)
-
-
-def test_shuffled_rows_keep_their_results(fit):
-    shuffled = jm.bayes("y ~ x", line().sample(frac=1, random_state=0), seed=1)
-    assert_allclose(shuffled.params, fit.params, atol=0.015)
-    assert_allclose(shuffled.outlier_probability[line().index], fit.outlier_probability, atol=0.04)
-
-
 def test_the_result(fit):
     table, draws = fit.tidy(0.1), fit.draws
     assert list(draws) == ["Intercept", "x", "sigma", "s"] and draws.index.levshape == (4, 2500)
@@ -144,7 +110,6 @@ def test_the_result(fit):
     assert_allclose(fit.contrast({"Intercept": 1, "x": 1}).params, fit.params.sum())
     assert_allclose(fit.predict(), fit.params["Intercept"] + fit.params["x"] * line()["x"])
     assert_allclose(fit.fittedvalues, fit.predict())
-    assert pickle.loads(pickle.dumps(fit)).summary() == fit.summary() and "<table" in fit._repr_html_()
     for figure in (fit.plot(), fit.plot_traces("sigma")):
         figure.canvas.draw()
 
@@ -352,8 +317,6 @@ def test_an_aliased_column_is_named():
         ("y ~ x", {}, {"time": "y"}, "is the response"),
         ("y ~ x", {}, {"s_prior": 1}, "pair of positive numbers"),
         ("y ~ x", {}, {"draws": 10**6, "chains": 64}, "exceeds the limit"),
-        ("y ~ x", {"y": np.inf}, {}, "'y' is infinite"),
-        ("y ~ x", {"x": np.inf}, {}, "'x' is infinite"),
         ("y ~ x", {"y": 1e200}, {}, "limit for a response"),
         ("y ~ x", {"y": 2.0}, {}, "only one value"),
         ("y ~ x", {"y": [1.0, 2] + [np.nan] * 58}, {}, "too few"),

@@ -66,11 +66,6 @@ def test_weighting_classes_are_the_saturated_logistic_model(air):
     assert_allclose(jm.ipw(data, classes="group").tidy(), jm.ipw(data, predictors="group").tidy(), rtol=1e-6)
 
 
-def test_ipw_without_gaps_is_the_sample_mean(air):
-    complete = air.dropna()
-    assert_allclose(jm.ipw(complete).tidy().iloc[:4], jm.listwise(complete).tidy().iloc[:4], rtol=1e-6)
-
-
 def test_a_group_without_complete_rows_cannot_be_weighted_for(air):
     data = air.assign(group=np.where(air["Ozone"].isna() & (air.index < 40), "lost", "rest"))
     with pytest.raises(jm.InputError, match="no complete row.*lost"):

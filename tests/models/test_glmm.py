@@ -1,6 +1,5 @@
 """jm.glmm against lme4, brute-force integration and a dense Laplace approximation, and on awkward input."""
 
-import pickle
 from functools import cache
 
 import jax
@@ -14,7 +13,6 @@ import jaxmiss as jm
 from jaxmiss.kernels.integrated.families import FAMILIES
 from jaxmiss.models.integrated import links
 from tests.integrated_oracle import REFERENCE, assert_is_the_maximum, brute_force, dense_laplace, read
-from tests.models.test_every_model import SAME_DATA
 
 HERDS = "cbind(incidence, size - incidence) ~ C(period) + (1 | herd)"
 NAILS = "outcome ~ treatment*month + (1 | ID)"
@@ -139,25 +137,6 @@ def test_errors_are_those_of_the_converged_mode(seed):
     assert_is_the_maximum(fit, loglik, np.r_[fit.params, fit.components["sd"]], 1e-8)
 
 
-@pytest.mark.parametrize("change", [name for name in SAME_DATA if name not in ("levels renamed", "unused level")])
-def test_the_same_data_give_the_same_answer(change):
-    data = read("epil")
-    fit = jm.glmm(SEIZURES, changed := SAME_DATA[change](data), "poisson", nodes=1)
-    pd.testing.assert_frame_equal(fit.tidy(), fitted("epil_poisson").tidy(), rtol=1e-6)
-    pd.testing.assert_frame_equal(data, read("epil"))
-    assert not isinstance(changed, pd.DataFrame) or fit.resid.index.equals(changed.index)
-
-
-def test_units_shifts_labels_and_the_order_of_terms_change_no_fitted_value():
-    data, plain = read("epil"), fitted("epil_poisson")
-    unused = pd.Categorical(data["trt"], ["none", "placebo", "progabide"])
-    changes = [{"period": data["period"] * 1e-8}, {"period": data["period"] * 1e11}, {"period": data["period"] + 1e6}]
-    for change in [*changes, {"trt": unused, "subject": "s" + data["subject"].astype(str)}]:
-        fit = jm.glmm("y ~ (1 | subject) + period + trt + log(base)", data.assign(**change), "poisson", nodes=1)
-        assert_allclose(fit.fittedvalues, plain.fittedvalues, rtol=1e-5)
-        assert fit.tvalues["period"] == pytest.approx(plain.tvalues["period"], rel=1e-5)
-
-
 def test_every_way_to_give_successes_agrees():
     data, plain = read("cbpp"), fitted("cbpp_25")
     right = "~ C(period) + (1 | herd)"
@@ -280,7 +259,7 @@ def test_draws_have_the_family_s_moments():
 
 
 def test_simulation_the_bootstrap_and_overdispersion():
-    fit = pickle.loads(pickle.dumps(jm.glmm(SEIZURES, read("epil"), "poisson")))
+    fit = jm.glmm(SEIZURES, read("epil"), "poisson")
     draws = fit.simulate(400)
     assert (draws.mean(axis=1) / fit.predict(population=True)).mean() == pytest.approx(1, abs=0.02)
     assert_allclose(fit.bootstrap(192).std(), fit.bse, rtol=0.2)
@@ -310,12 +289,11 @@ def test_simulation_the_bootstrap_and_overdispersion():
         ("y ~ trt + (1 | subject) + (1 | period)", {"family": "poisson", "nodes": 5}, "needs one grouping"),
         ("y ~ trt + us(period | subject)", {"family": "poisson"}, "for jm.lmm"),
         ("I(y > 3) ~ trt + (1 | subject:period)", {}, "one binary response"),
-        ("y ~ endless + (1 | subject)", {"family": "poisson"}, "'endless' is infinite"),
     ],
 )
 def test_bad_input_is_named(formula, options, message):
     with pytest.raises(jm.InputError, match=message):
-        jm.glmm(formula, read("epil").assign(endless=np.inf), **options)
+        jm.glmm(formula, read("epil"), **options)
 
 
 def test_fits_pool_over_imputations():

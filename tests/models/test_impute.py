@@ -31,11 +31,6 @@ def test_everything_observed_is_kept(imputer, air):
     pd.testing.assert_frame_equal(imputer(data), filled, check_exact=True)
 
 
-def test_units_do_not_matter(imputer, air):
-    units = np.array([1e-8, 1e11, 1, 1])
-    assert_allclose(imputer(air * units + [0, 0, 0, 1e6]) / units - [0, 0, 0, 1e6], imputer(air), rtol=1e-5)
-
-
 def test_empty_rows_and_columns(imputer, air):
     data = air.reindex(range(160)).assign(lost=np.nan, site=[7.0] * 150 + [np.nan] * 10)
     with pytest.warns(jm.FitWarning, match="Gaps remain in 'lost'"):
@@ -46,10 +41,6 @@ def test_empty_rows_and_columns(imputer, air):
 
 def test_one_missing_cell_and_four_donors(imputer):
     assert imputer(pd.DataFrame({"a": [1, 2, 3, 4, 5.0], "b": [2, 1, 5, np.nan, 4]})).notna().all(axis=None)
-
-
-def test_nothing_missing(imputer, air):
-    pd.testing.assert_frame_equal(imputer(air.dropna()), air.dropna())
 
 
 @pytest.mark.parametrize("name", ["regression", "stochastic_regression", "multiple"])

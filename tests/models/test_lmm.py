@@ -1,7 +1,5 @@
 """What jm.lmm does with awkward input, and the properties of what it returns."""
 
-import pickle
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,7 +10,6 @@ from scipy import stats
 import jaxmiss as jm
 from jaxmiss.models.mixed.simulation import _resized
 from tests.mixed_oracle import trial
-from tests.models.test_every_model import SAME_DATA
 
 SLOPES, REPEATED = "y ~ t*season + x + (t | id)", "y ~ t*season + x + us(visit | id)"
 
@@ -21,30 +18,6 @@ SLOPES, REPEATED = "y ~ t*season + x + (t | id)", "y ~ t*season + x + us(visit |
 def data():
     frame = trial().reset_index(drop=True)
     return frame.assign(season=np.array(["a", "b", "c"])[frame["id"] % 3])
-
-
-@pytest.mark.parametrize("formula", [SLOPES, REPEATED])
-def test_the_answer_does_not_depend_on_how_the_data_are_held(formula, data):
-    before, plain = data.copy(), jm.lmm(formula, data)
-    changes = SAME_DATA | {"named subjects": lambda d: d.assign(id="no. " + d["id"].astype(str))}
-    for label, change in changes.items():
-        fit = jm.lmm(formula, change(data))
-        assert_allclose(fit.tidy(), plain.tidy(), rtol=1e-5, atol=1e-9, err_msg=label)
-        assert fit.llf == pytest.approx(plain.llf), label
-    assert_allclose(jm.lmm(formula.replace("t*season + x", "x + season*t"), data).predict(), plain.predict())
-    for unit, shift in ((1e-8, 0), (1e11, 0), (1, 1e6)):
-        fit = jm.lmm(formula, data.assign(**{name: data[name] * unit + shift for name in ("y", "t", "x")}))
-        assert fit.status == "ok"
-        assert_allclose((fit.predict() - shift) / unit, plain.predict(), atol=1e-6)
-        assert_allclose(fit.tidy().loc["x", ["statistic", "df"]], plain.tidy().loc["x", ["statistic", "df"]], rtol=1e-5)
-        assert_allclose(fit.ls_differences("season").tvalues, plain.ls_differences("season").tvalues, rtol=1e-5)
-    pd.testing.assert_frame_equal(data, before)
-    copy, expected = pickle.loads(pickle.dumps(plain)), plain.predict()
-    data.loc[:, "x"] = np.inf
-    pd.testing.assert_series_equal(plain.predict(), expected)
-    assert copy.summary() == plain.summary()
-    with pytest.raises(jm.InputError, match="'x' is infinite"):
-        jm.lmm(formula, data)
 
 
 def test_no_group_variance_gives_least_squares(data):

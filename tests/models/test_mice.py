@@ -3,7 +3,6 @@ import pickle
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
@@ -84,19 +83,6 @@ def test_diagnostics(cohort):
     assert len(imputations.plot_trace("site").axes) == 3
 
 
-def test_the_answer_does_not_depend_on_how_the_data_are_held(air):
-    plain = jm.mice(air, 40)
-    objects = air.astype(object).where(air.notna(), None)
-    for same in (air.convert_dtypes(), objects, air.set_axis([0] * 153), pa.table(air)):
-        assert_allclose(jm.mice(same, 2, 10)[1].astype(float), plain[1])
-    for unit, shift in [(1e-8, 0), (1e11, 0), (1, 1e6)]:
-        assert_allclose((jm.mice(air * unit + shift, 2, 10)[1] - shift) / unit, plain[1], rtol=1e-6)
-    expected = plain.fit(jm.linear, OZONE).tidy()
-    for moved in (air.sample(frac=1, random_state=0), air.iloc[:, ::-1]):
-        found = jm.mice(moved, 40).fit(jm.linear, OZONE).params
-        assert (np.abs(found - expected["estimate"]) < 5 * expected["mc_error"]).all()
-
-
 def test_empty_rows_one_gap_and_four_donors():
     frame = gaps(0, x1=0.1, x2=0.1, x3=0.1).iloc[:240]
     plain, padded = (
@@ -108,12 +94,6 @@ def test_empty_rows_one_gap_and_four_donors():
         imputations = jm.mice(frame)
     assert imputations[0]["x1"].nunique() == 4
     assert imputations.events.iloc[0].tolist() == ["x1", "ridge", "", 20, 1, imputations.iterations]
-
-
-def test_without_gaps_the_fit_is_the_complete_data_one():
-    frame = normal_frame(0, 250, 3)
-    pooled, plain = jm.mice(frame.assign(same=1), 2).fit(jm.linear, "x1 ~ x2 + x3"), jm.linear("x1 ~ x2 + x3", frame)
-    assert_allclose(pooled.tidy().iloc[:, :2], plain.tidy().iloc[:, :2])
 
 
 def test_columns_that_cannot_be_imputed_are_named_and_kept():
@@ -181,10 +161,6 @@ def test_bounds_predictors_derived_columns_and_delta():
     assert x2["x2"].max() <= 1
     assert x2.groupby(x2["x3"] > 0)["x2"].mean().diff().iloc[1] == pytest.approx(-2, abs=0.15)
     assert "left 'x1', 'x3' out" in " ".join(imputations.fit(jm.linear, "x1 ~ x2 + x3").notes)
-
-
-def test_a_delta_of_zero_is_mar(air):
-    assert_frame_equal(jm.mice(air, 2, delta={"Ozone": 0})[1], jm.mice(air, 2)[1])
 
 
 def test_new_rows_are_imputed_without_informing_the_model():
@@ -263,8 +239,6 @@ def test_bad_options_are_named(cohort, options, message):
         jm.mice(cohort, **options)
 
 
-def test_bad_cells_are_named(air):
-    with pytest.raises(jm.InputError, match="'Wind' is infinite in row 3"):
-        jm.mice(air.assign(Wind=air["Wind"].mask(air.index == 3, np.inf)))
+def test_a_stray_cell_is_named(air):
     with pytest.raises(jm.InputError, match="row 3 holds 'n.d.'"):
         jm.mice(air.assign(Wind=air["Wind"].astype(object).mask(air.index == 3, "n.d.")))

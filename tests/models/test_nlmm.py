@@ -15,7 +15,6 @@ import jaxmiss as jm
 from jaxmiss.kernels.integrated.curves import CURVES
 from jaxmiss.models.integrated.specification import users_curve
 from tests.integrated_oracle import REFERENCE, assert_is_the_maximum, brute_force, read
-from tests.models.test_every_model import SAME_DATA
 
 FORMULAS = {
     "orange": "circumference ~ logistic_growth(age) + (asymptote | Tree)",
@@ -88,19 +87,6 @@ def test_a_user_s_curve_with_covariates_and_combined_error_against_brute_force()
     assert fit.anova().loc["log(ed50):arm", "p_value"] == pytest.approx(fit.pvalues.iloc[-1])
     assert fit.typical().loc["ed50", "conf_low"] == pytest.approx(np.exp(fit.conf_int().iloc[2, 0]))
     assert pickle.loads(pickle.dumps(fit)).summary() == fit.summary()
-
-
-def test_the_same_data_give_the_same_answer():
-    data, plain = read("orange"), fitted("orange")
-    for name in "shuffled", "columns reordered", "duplicated index", "nullable", "objects", "empty rows", "arrow":
-        pd.testing.assert_frame_equal(
-            jm.nlmm(FORMULAS["orange"], SAME_DATA[name](data)).tidy(), plain.tidy(), rtol=1e-5
-        )
-    for unit, shift in (1e-8, 0), (1e11, 0), (-1, 1e6):
-        changed = data.assign(age=data["age"] * unit + shift, circumference=data["circumference"] * abs(unit))
-        fit = jm.nlmm(FORMULAS["orange"], changed)
-        assert_allclose(fit.fittedvalues / abs(unit), plain.fittedvalues, rtol=1e-5)
-        assert_allclose(fit.bse / abs(unit), plain.bse, rtol=1e-5)
 
 
 def test_simulation_the_bootstrap_tests_and_plots():

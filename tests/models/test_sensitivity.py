@@ -1,6 +1,5 @@
 """``jm.sensitivity``. The trials here have the shape of the manual's, so that all share compiled code."""
 
-import dataclasses
 import pickle
 
 import numpy as np
@@ -12,7 +11,6 @@ from scipy import stats
 
 import jaxmiss as jm
 from tests import trial_oracles as oracle
-from tests.models.test_every_model import SAME_DATA
 from tests.oracles import DATA, ROOT
 
 MMRM = "change ~ base*C(week) + arm*C(week) + us(week | id)"
@@ -174,23 +172,16 @@ def test_the_grid_and_its_boundary_are_those_of_separate_analyses(result, method
     assert "ceases" in default.summary()
 
 
-def test_the_same_data_give_the_same_answer(result):
+def test_the_ways_to_lay_out_a_trial_give_one_answer(result):
     full = result.imputed().assign(change=lambda d: d["change"].mask(d["imputed"]))
-    changes = {name: change for name, change in SAME_DATA.items() if "level" not in name} | {
-        "unused level": lambda d: d.assign(arm=pd.Categorical(d["arm"], ["unused", "control", "dose1", "dose2"])),
+    changes = {
         "rows for the gaps": lambda _: full,
         "without their covariates": lambda _: full.assign(base=full["base"].mask(full["imputed"])),
         "labelled visits": lambda d: d.assign(week="Week " + d["week"].astype(str)),
-        "text identifiers": lambda d: d.assign(id="P" + d["id"].astype(str)),
     }
-    before = TRIAL.copy()
     for name, change in changes.items():
         assert_allclose(analyse(change(TRIAL)).tidy(), result.tidy(), rtol=1e-5, err_msg=name)
-    pd.testing.assert_frame_equal(TRIAL, before)
-    for unit, shift in (1e-8, 0), (1e11, 0), (1, 1e6):
-        fit = analyse(TRIAL.assign(change=TRIAL["change"] * unit + shift, base=TRIAL["base"] * unit + shift))
-        assert_allclose(fit.effects.params / unit, result.effects.params, rtol=1e-6)
-        assert_allclose(fit.effects.bse / unit, result.effects.bse, rtol=1e-5)
+    assert analyse(changes["labelled visits"](TRIAL)).title.startswith("ANCOVA at Week 12 under")
     aliased = analyse(TRIAL.assign(copy=TRIAL["base"]), "change ~ us(week | id) + C(week)*(arm + base) + copy")
     assert_allclose(aliased.effects.tidy(), result.effects.tidy(), rtol=1e-5)
     assert np.isnan(aliased.params["copy"])
@@ -243,13 +234,11 @@ def test_imputations_that_rest_on_one_subject_are_unreliable():
         )
 
 
-def test_the_common_interface(result):
+def test_the_result(result):
     assert result.analysis == "change ~ arm + base"
     assert result.dropout.loc[("dose1", 12), "observed"] == len(TRIAL.query("arm == 'dose1' and week == 12"))
     assert (result.dropout[["observed", "intermittent", "dropped_out"]].sum(axis=1) == 26).all()
     assert result.anova().loc["base", "p_value"] == pytest.approx(result.pvalues["base"])
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        result.status = "changed"
     assert pickle.loads(pickle.dumps(result)).update(strategy="cr").summary() == result.by_strategy()["cr"].summary()
     odd = analyse(TRIAL.replace({"dose1": "<b>$x^", "dose2": "$"}))
     for shown in odd, odd.tipping(arm="<b>$x^", points=5):

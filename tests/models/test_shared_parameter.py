@@ -9,7 +9,6 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 import jaxmiss as jm
-from tests.models.test_every_model import SAME_DATA
 from tests.models.test_sensitivity import TRIAL, WEEKS
 from tests.trial_oracles import shared_loglik
 
@@ -86,15 +85,7 @@ def test_the_grid_holds_the_fits_with_each_association(fit):
         shown.plot().canvas.draw()
 
 
-def test_the_same_data_give_the_same_answer(fit):
-    for name, change in SAME_DATA.items():
-        if "level" not in name:
-            assert_allclose(fitted(change(TRIAL)).tidy(), fit.tidy(), rtol=1e-4, err_msg=name)
-    for unit, shift in (1e-8, 0), (1e11, 0), (1, 1e6):
-        moved = TRIAL.assign(change=TRIAL["change"] * unit + shift, base=TRIAL["base"] * unit + shift)
-        other = fitted(moved.assign(week=TRIAL["week"] * unit))
-        assert_allclose(other.tvalues.iloc[1:], fit.tvalues.iloc[1:], rtol=1e-4)
-        assert_allclose(other.association.params, fit.association.params, rtol=1e-4)
+def test_a_prediction_is_the_fixed_part(fit):
     first = TRIAL.iloc[0]
     assert fit.predict().iloc[0] == pytest.approx(fit.params.iloc[:3] @ [1, first["base"], first["week"]])
 
