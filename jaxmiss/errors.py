@@ -41,6 +41,12 @@ def listing(names: Iterable[Any], most: int = 12) -> str:
     return ", ".join(shown[:most]) + rest
 
 
+def agreeing(names: Iterable[Any], one: str = "has", several: str = "have") -> str:
+    """A `listing`, and the verb that agrees with it."""
+    names = list(names)
+    return f"{listing(names)} {one if len(names) == 1 else several}"
+
+
 def suggestion(value: Any, choices: Iterable[Any]) -> str:
     """A sentence that offers the nearest of `choices`, or lists them all."""
     choices = list(choices)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_seed, listing
+from jaxmiss.errors import InputError, agreeing, check_seed
 from jaxmiss.kernels.missing import ampute as kernel
 from jaxmiss.models.mechanism import plan
 from jaxmiss.tables.frames import Columns, as_frame, kind, level_codes, numbers, pad_rows, select
@@ -61,7 +61,7 @@ def ampute(
     involved = [name for j, name in enumerate(names) if driving[j] or j in spec.columns]
     if incomplete := [name for name in involved if frame[name][real].isna().any()]:
         raise InputError(
-            f"Columns {listing(incomplete)} already have gaps, so neither the rate nor the mechanism would hold. "
+            f"{agreeing(incomplete)} gaps already, so neither the rate nor the mechanism would hold. "
             "Drop their incomplete rows, or choose other `columns` and `drivers`."
         )
     x = np.zeros((len(frame), len(names)))

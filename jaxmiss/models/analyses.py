@@ -20,6 +20,7 @@ from jaxmiss.models.pooled import PooledFit
 from jaxmiss.models.regression.fitting import linear, logistic
 from jaxmiss.models.regression.imputed import fit_imputations
 from jaxmiss.models.result import status_label, worst
+from jaxmiss.report.progress import tracked
 from jaxmiss.tables.formula.grouped import GroupedFormula, grouped_formula
 from jaxmiss.tables.formula.model_frame import frozen_bases
 
@@ -108,8 +109,15 @@ def _check_call(model: Callable[..., Any], arguments: tuple[Any, ...], options: 
         ) from None
 
 
-def fit(source: Source, model: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> PooledFit:
+def fit(
+    source: Source,
+    model: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    options: dict[str, Any],
+    progress: bool | None,
+) -> PooledFit:
     _check_call(model, arguments, options)
+    options = options | ({"progress": False} if is_bayes(model) else {})  # one bar counts the fits
     formula = parsed(model, arguments, source.incomplete, options)
     names = None if formula is None else formula_columns(formula, source.incomplete, options)
 
@@ -120,7 +128,8 @@ def fit(source: Source, model: Callable[..., Any], arguments: tuple[Any, ...], o
         warnings.simplefilter("ignore", FitWarning)  # one warning below stands for all
         alike = names is not None and source.uneven.isdisjoint(names)
         result = _as_batch(model, arguments[0], frame, source.m, options) if alike else None
-        pooled, statuses = result or pool_fits(_fitted(model(*arguments, frame(i), **options)) for i in range(source.m))
+        with tracked("Fits", range(source.m), progress) as indices:
+            pooled, statuses = result or pool_fits(_fitted(model(*arguments, frame(i), **options)) for i in indices)
     own = [*_statuses(statuses), *pooled.notes]
     status_label(worst(pooled.status), own)
     if is_bayes(model) and options.get("errors") != "normal":

@@ -80,8 +80,8 @@ def complete_rows(values: np.ndarray, names: list[Hashable]) -> int:
     count, worst = int((~gaps.any(1)).sum()), gaps.sum(0).argmax()
     if count < 2:
         raise InputError(
-            f"Only {count} of {len(values)} rows are complete; column {names[worst]!r} lacks the most values "
-            f"({gaps[:, worst].sum()}). Leave it out with `columns`, or use jm.normal."
+            f"Only {count} of {len(values)} rows {'is' if count == 1 else 'are'} complete; column {names[worst]!r} "
+            f"lacks the most values ({gaps[:, worst].sum()}). Leave it out with `columns`, or use jm.normal."
         )
     return count
 

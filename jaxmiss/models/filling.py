@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, listing, warn
+from jaxmiss.errors import InputError, agreeing, listing, warn
 from jaxmiss.kernels.missing.ridge import Fitted
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.normal_model import NormalData, ridge_note
@@ -34,7 +34,7 @@ class Task(NamedTuple):
         partial = [name for name in kinds if kinds[name] == "category" and gaps.loc[present, name].any()]
         if partial and not categories:
             raise InputError(
-                f"Categorical columns {listing(partial)} have gaps, which this method would fill with numbers. "
+                f"The categorical {agreeing(partial)} gaps, which this method would fill with numbers. "
                 "Use jm.mice, or jm.impute(data, 'hot_deck'), or leave them out with `columns`."
             )
         unused = [name for name in kinds if kinds[name] == "other"]

@@ -86,7 +86,9 @@ class Imputations(Result, Sequence[pd.DataFrame]):
         note = f"The gaps in {listing(names)} were put back after imputation."
         return replace(self, _unfilled=(*self._unfilled, *names), notes=(*self.notes, note))
 
-    def fit(self, analysis: Callable[..., Any], *arguments: Any, **options: Any) -> PooledFit:
+    def fit(
+        self, analysis: Callable[..., Any], *arguments: Any, progress: bool | None = None, **options: Any
+    ) -> PooledFit:
         """Run ``analysis(*arguments, frame, **options)`` on each completed frame, and pool by Rubin's rules.
 
         `analysis` is a jaxmiss model, or any function that returns a fit with ``params`` and ``cov_params()``, as
@@ -104,11 +106,15 @@ class Imputations(Result, Sequence[pd.DataFrame]):
         source = analyses.Source(
             len(self), self._incomplete, self._completed, scope, self.status, self.notes, self._uneven
         )
-        return analyses.fit(source, analysis, arguments, options)
+        return analyses.fit(source, analysis, arguments, options, progress)
 
-    def compare(self, model: Callable[..., Any], formula: str, **options: Any) -> Comparison:
+    def compare(
+        self, model: Callable[..., Any], formula: str, *, progress: bool | None = None, **options: Any
+    ) -> Comparison:
         """A regression on the complete cases, pooled over these imputations, and by likelihood on every row."""
-        return compare(self.fit(model, formula, **options), self._incomplete, model, formula, options)
+        pooled = self.fit(model, formula, progress=progress, **options)
+        options |= {"progress": progress} if analyses.is_bayes(model) else {}
+        return compare(pooled, self._incomplete, model, formula, options)
 
     def _long_parts(self) -> Iterator[pd.DataFrame]:
         refuse_long(self._frame)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from jaxmiss.errors import InputError, check_between, check_flag, check_integer, counted, listing
+from jaxmiss.errors import InputError, agreeing, check_between, check_flag, check_integer, counted
 from jaxmiss.kernels.em.normal import NormalEM, Ridge, normal_em, thin_columns
 from jaxmiss.kernels.missing.impute import regression_impute
 from jaxmiss.kernels.numerics.status import Status
@@ -128,7 +128,7 @@ def normal(
         notes.append("The information is singular: some columns are too rarely observed together.")
     elif status == Status.UNRELIABLE:
         thin = [name for name, few in zip(prepared.names, thin_columns(em.pairs, em.nobs), strict=True) if few]
-        notes.append(f"{listing(thin)} have so few values that the intervals are too narrow. Use jm.multiple_impute.")
+        notes.append(f"{agreeing(thin)} so few values that the intervals are too narrow. Use jm.multiple_impute.")
     if not prepared.fitted.all():
         status = max(status, Status.BOUNDARY if (prepared.counts > 1).all() else Status.NOT_IDENTIFIED)
     if empty := prepared.n - int(em.nobs):

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from jaxmiss.errors import InputError, listing
+from jaxmiss.errors import InputError, agreeing, listing
 from jaxmiss.kernels.missing import weighting
 from jaxmiss.kernels.missing.weighting import Weighted
 from jaxmiss.kernels.numerics.status import Status
@@ -57,7 +57,7 @@ class _Weigh:
 
 def _require_complete(frame: pd.DataFrame, names: list[Hashable]) -> None:
     if incomplete := [name for name in names if frame[name].isna().any()]:
-        raise InputError(f"Weights can only depend on complete columns, but {listing(incomplete)} have gaps.")
+        raise InputError(f"Weights can only depend on complete columns, but {agreeing(incomplete)} gaps.")
 
 
 def _class_codes(frame: pd.DataFrame, names: list[Hashable], complete: np.ndarray) -> np.ndarray:

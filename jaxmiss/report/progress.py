@@ -2,12 +2,15 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 from jaxmiss.errors import check_flag
 
 PATIENCE = 1.0  # seconds
+
+Item = TypeVar("Item")
 
 
 def is_watched() -> bool:
@@ -51,3 +54,16 @@ def long_work(label: str, total: int, progress: bool | None) -> Iterator[Callabl
 
     with ExitStack() as stack:
         yield advance
+
+
+@contextmanager
+def tracked(label: str, items: Sequence[Item], progress: bool | None) -> Iterator[Iterator[Item]]:
+    """`items`, each a step of `long_work`."""
+
+    def steps() -> Iterator[Item]:
+        for item in items:
+            yield item
+            advance(1)
+
+    with long_work(label, len(items), progress) as advance:
+        yield steps()

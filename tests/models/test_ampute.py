@@ -57,5 +57,5 @@ def test_bad_input_is_named(data, mechanism, options, message):
 
 
 def test_a_driver_with_gaps_is_refused(air):
-    with pytest.raises(jm.InputError, match="'Ozone' already have gaps"):
+    with pytest.raises(jm.InputError, match="'Ozone' has gaps already"):
         jm.ampute(air, "mar", columns="Wind", drivers="Ozone")

@@ -72,5 +72,5 @@ def test_a_group_without_complete_rows_cannot_be_weighted_for(air):
         jm.ipw(data, classes="group")
     with pytest.warns(jm.FitWarning, match="none is complete"):
         assert jm.ipw(data).status == "not_identified"
-    with pytest.raises(jm.InputError, match="'Ozone' have gaps"):
+    with pytest.raises(jm.InputError, match="'Ozone' has gaps"):
         jm.ipw(data, predictors="Ozone")

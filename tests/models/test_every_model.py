@@ -272,6 +272,13 @@ def test_the_common_interface(name):
         assert_allclose(fit.fittedvalues + fit.resid, response.where(fit.resid.notna()), atol=1e-9)
         assert fit.resid.count() == fit.nobs
         assert_allclose(fit.predict(MODELS[name].data.dropna()), fit.predict()[MODELS[name].data.dropna().index])
+    if "interval" in inspect.signature(getattr(fit, "predict", fit.tidy)).parameters:
+        limits = fit.predict(rows := MODELS[name].data.dropna().iloc[:5], interval="confidence")
+        assert ((limits["conf_low"] < fit.predict(rows)) & (limits["prediction"] < limits["conf_high"])).all()
+    if hasattr(fit, "components"):
+        assert (fit.components.index.name, fit.components.columns[0]) == ("component", "estimate")
+    if name in ("lmm", "glmm", "nlmm"):
+        pd.testing.assert_series_equal(fit.predict(population=np.True_), fit.predict(population=True))
 
 
 def test_what_is_derived_from_a_fit_is_a_result_too():
@@ -313,6 +320,7 @@ def test_progress_shows_on_long_work_if_asked(capsys, monkeypatch):
         "Refits": lambda **options: plain("normal").bootstrap(100, **options),
         "Sweeps": lambda **options: MODELS["mice"](AIR, **options),
         "Draws": lambda **options: MODELS["bayes"](AIR, **options),
+        "Fits": lambda **options: plain("mice").fit(jm.listwise, columns=COLUMNS, **options),
     }
     for label, run in runs.items():
         for patience, asked, shown in (0, True, True), (0, False, False), (np.inf, True, False):

@@ -69,7 +69,7 @@ def test_a_duplicated_column_is_named_and_estimates_stay_finite(air):
 
 
 def test_a_column_with_a_handful_of_values_is_unreliable(air):
-    with pytest.warns(jm.FitWarning, match="'Ozone' have so few values"):
+    with pytest.warns(jm.FitWarning, match="'Ozone' has so few values"):
         assert jm.normal(air.assign(Ozone=air["Ozone"].where(air.index < 12))).status == "unreliable"
 
 

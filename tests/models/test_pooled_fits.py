@@ -72,6 +72,15 @@ def test_the_formula_may_be_named(imputations):
     assert imputations.fit(jm.linear, formula=FORMULA).params.equals(imputations.fit(jm.linear, FORMULA).params)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [((), {}, "Cannot call linear with 0 arguments"), ((FORMULA,), {"metod": "saem"}, "Did you mean 'method'")],
+)
+def test_a_call_that_cannot_be_made_is_named(imputations, arguments, options, message):
+    with pytest.raises(jm.InputError, match=message):
+        imputations.fit(jm.linear, *arguments, **options)
+
+
 def test_gaps_left_in_one_imputation_are_fitted_as_gaps(imputations):
     long = imputations.long()
     long.loc[(long[".imp"] == 2) & (long[".id"] < 6), "bmi"] = np.nan

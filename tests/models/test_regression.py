@@ -267,7 +267,7 @@ def test_a_new_level_is_refused_at_prediction(pima):
         ("npreg ~ glu", {}, "two different values"),
         ("type ~ glu", {"event": "yes"}, "Did you mean 'Yes'"),
         ("type ~ glu", {"method": "sam"}, "Did you mean 'saem'"),
-        ("type ~ lost", {}, "'lost' have no observed value"),
+        ("type ~ lost", {}, "'lost' has no observed value"),
         ("type ~ stray", {}, "holds 'n.d.'"),
         ("type ~ skin", {"auxiliary": "skin"}, "auxiliary too"),
         ("type ~ skin", {"penalty": -1}, "penalty"),

@@ -35,6 +35,7 @@ class PseudoScoreFit(NamedTuple):
     beta: Array
     complete_rows: Array
     status: Array
+    iterations: Array
 
 
 def _neighbours(model: Model, rows: Data, raw_z: Array, basis: Basis, complete: Array, most: int) -> Array:
@@ -114,4 +115,4 @@ def fit_semiparametric(
     found = run_em(step, jnp.zeros(len(free)), tolerance=1e-7, max_iterations=MAX_STEPS, accelerate=False)
     status = require(complete.sum() >= ROWS_PER_COEFFICIENT * free.sum(), Status.UNRELIABLE, found.status)
     status = require(complete.any(), Status.NOT_IDENTIFIED, status)
-    return PseudoScoreFit(basis.transform @ found.params, complete.sum(), status)
+    return PseudoScoreFit(basis.transform @ found.params, complete.sum(), status, found.iterations)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, listing
+from jaxmiss.errors import InputError, counted, listing
 from jaxmiss.kernels.bayes.problem import Sites
 from jaxmiss.kernels.bayes.processes import NUGGET, correlation, distances
 from jaxmiss.tables import frames
@@ -21,7 +21,7 @@ class Space:
         self.count = len(self.sites)
         if not 3 <= self.count <= MAX_SITES:
             raise InputError(
-                f"{listing(names)} give {self.count:,} different places, and a spatial effect takes from 3 to "
+                f"{listing(names)} give {counted(self.count, 'place')}, and a spatial effect takes from 3 to "
                 f"{MAX_SITES:,}, since its time grows as their cube. Rows may share a place, so rounding reduces them."
             )
         self.unit = float(np.sqrt(2 * self.sites.var(0).sum()))
@@ -73,7 +73,7 @@ class Time:
         self.sites, self.index = np.unique(self.read(frame), axis=0, return_inverse=True)
         self.count = len(self.sites)
         if not 3 <= self.count <= MAX_TIMES:
-            raise InputError(f"{name!r} has {self.count:,} different times; a level takes from 3 to {MAX_TIMES:,}.")
+            raise InputError(f"{name!r} has {counted(self.count, 'time')}; a level takes from 3 to {MAX_TIMES:,}.")
         self.unit = float(np.median(np.diff(self.sites[:, 0])))
 
     @property
@@ -83,7 +83,7 @@ class Time:
             return f"{self.unit:g}"
         lengths = {"day": self.unit, "hour": 24 * self.unit, "minute": 1440 * self.unit, "second": 86400 * self.unit}
         name = next((name for name, length in lengths.items() if length > 0.999), "second")
-        return f"{lengths[name]:.4g} {name}(s)"
+        return f"{lengths[name]:.4g} {name}{'s' * (lengths[name] != 1)}"
 
     def read(self, frame: pd.DataFrame) -> np.ndarray:
         """(n, 1): numbers as they are, and dates and durations as days."""

@@ -140,7 +140,7 @@ class ModeFit(RobustFit):
     @property
     def components(self) -> pd.DataFrame:
         """sigma and s."""
-        return pd.Series(self._components, name="estimate").rename_axis("term").to_frame()
+        return pd.Series(self._components, name="estimate").rename_axis("component").to_frame()
 
     def _facts(self) -> dict[str, Any]:
         return super()._facts() | self._components
@@ -176,7 +176,7 @@ class BayesFit(RobustFit):
         run = self._run
         draws = np.column_stack([values.ravel() for values in run.draws.values()])
         mixing = {name: values[len(self.terms) :] for name, values in zip(Mixing._fields, run.mixing, strict=True)}
-        return summarise(draws, pd.Index(self._names[len(self.terms) :], name="term")).assign(
+        return summarise(draws, pd.Index(self._names[len(self.terms) :], name="component")).assign(
             median=np.median(draws, 0), **mixing
         )
 
@@ -239,6 +239,18 @@ class BayesFit(RobustFit):
     def _means(self, frame: pd.DataFrame) -> np.ndarray:
         return prediction.means(self._encoded, self._run, frame)
 
+    def predict(self, data: Any = None, *, interval: str | None = None, alpha: float = 0.05) -> Any:
+        """The expected response, averaged over each row's gaps. A group that the fit never saw has effect zero.
+
+        With `interval` the result is a frame, as for a mixed model: ``"confidence"`` bounds the mean, and
+        ``"prediction"`` a new response that is not an outlier.
+        """
+        check_choice("interval", interval, (None, "confidence", "prediction"))
+        if interval is None:
+            return super().predict(data)
+        table = self.predict_interval(data, alpha, "mean" if interval == "confidence" else "non_outlying")
+        return table.drop(columns="interval").rename(columns={"low": "conf_low", "high": "conf_high"})
+
     def predict_interval(self, data: Any = None, alpha: float = 0.05, kind: str = "non_outlying") -> pd.DataFrame:
         """`predict` with posterior predictive limits, and a column `interval` that says what they are for.
 
@@ -277,7 +289,7 @@ class BayesFit(RobustFit):
 
     def _table(self) -> pd.DataFrame:
         columns = ["estimate", "std_error", "conf_low", "conf_high", "r_hat", "ess"]
-        table = pd.concat([self.tidy()[columns], self.components[columns]])
+        table = pd.concat([self.tidy()[columns], self.components[columns]]).rename_axis("term")
         return table.assign(ess=table["ess"].round(), r_hat=table["r_hat"].map("{:.3f}".format, na_action="ignore"))
 
     def _band(self, frame: pd.DataFrame | None) -> pd.DataFrame:

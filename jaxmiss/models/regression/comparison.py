@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_choice
+from jaxmiss.errors import InputError, check_choice, counted
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.fit import Fit
 from jaxmiss.models.hypothesis import TestResult, chi_squared_test
@@ -127,8 +127,8 @@ def select_terms(estimation: Estimation, criterion: str, always: Columns) -> Sel
     ]
     table = pd.DataFrame([rows[s] for s in ranked], sides, [criterion, "parameters", "conditional_llf", "status"])
     table.insert(1, "difference", table[criterion] - table[criterion].iloc[0])
-    search = "all" if len(labels) <= EXHAUSTIVE_UP_TO else "a stepwise search through"
-    notes = [f"Fitted {search} {len(table)} candidates. Intervals from a refit do not allow for the selection."]
+    search = "An exhaustive" if len(labels) <= EXHAUSTIVE_UP_TO else "A stepwise"
+    notes = [f"{search} search fitted {counted(len(table), 'candidate')}. A refit's intervals do not allow for it."]
     if encoding.incomplete:
         notes.append("Every candidate uses all the covariates to inform the gaps, so a refit's criterion can differ.")
     if failed := int(np.isinf(table[criterion]).sum()):

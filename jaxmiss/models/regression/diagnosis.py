@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmiss.errors import counted, listing
+from jaxmiss.errors import agreeing, counted, listing
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.kernels.regression.logistic import fit_logistic
 from jaxmiss.kernels.regression.model import observed
@@ -64,7 +64,7 @@ def diagnose(estimation: Estimation, raw: Any) -> tuple[int, list[str]]:
         and (speed := np.abs(_runaway(estimation, raw)) * encoding.guess.std(1)).any()
     ):
         running = [*itertools.compress((column.name for column in encoding.columns), speed > 0.05 * speed.max())]
-        cause = f"{listing(running)} separate{'s' * (len(running) == 1)} the outcomes"
+        cause = f"{agreeing(running, 'separates', 'separate')} the outcomes"
         return Status.NOT_IDENTIFIED, [f"The likelihood has no maximum: {cause}. {remedy}"]
     if status == Status.UNRELIABLE:
         thin = "Too few rows have the covariates that matter to fix the error variance."

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, listing
+from jaxmiss.errors import InputError, agreeing, listing
 from jaxmiss.kernels.regression.model import Data, Model
 from jaxmiss.models.aliasing import aliased_note
 from jaxmiss.models.hypotheses import Hypotheses, categories
@@ -77,7 +77,7 @@ class Encoding:
         self.coder, self.values, self.n = binder.coder, binder.columns, len(frame)
         observed = {name: values[~np.isnan(values)] for name, values in self.values.items()}
         if empty := [name for name in self.covariates if not len(observed[name])]:
-            raise InputError(f"Columns {listing(empty)} have no observed value. Leave them out of the formula.")
+            raise InputError(f"{agreeing(empty)} no observed value. Leave such a column out of the formula.")
         self.design, self.columns = bind(formula, binder)
         self._design_state, self._levels = tuple(binder.state), self._categories(observed)
         self.typical = {name: values[0] if name in self._levels else values.mean() for name, values in observed.items()}

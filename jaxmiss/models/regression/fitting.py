@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.errors import InputError, check_between, check_choice, check_integer, check_seed, listing
+from jaxmiss.errors import InputError, agreeing, check_between, check_choice, check_integer, check_seed
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.fit import MAX_ITERATIONS
 from jaxmiss.models.penalty import check_penalty, penalty_note
@@ -51,9 +51,9 @@ def make_request(
     extra = [] if auxiliary is None else [str(name) for name in select(given.columns, auxiliary, "auxiliary column")]
     formula = Formula(text, frame, extra)
     if both := [name for name in extra if name in formula.covariates + formula.response.columns]:
-        raise InputError(f"{listing(both)} is in the formula, so it cannot be auxiliary too.")
+        raise InputError(f"{agreeing(both, 'is', 'are')} in the formula, and cannot be auxiliary too.")
     if unusable := [name for name in extra if kind(frame[name]) == "other"]:
-        raise InputError(f"The auxiliary columns {listing(unusable)} are neither numeric nor categorical.")
+        raise InputError(f"The auxiliary {agreeing(unusable, 'is', 'are')} neither numeric nor categorical.")
     if method in ("complete_case", "semiparametric") and extra:
         raise InputError(f"method={method!r} has no covariate model for auxiliary columns to inform.")
     if mechanism == "ni" and (extra or method == "complete_case"):

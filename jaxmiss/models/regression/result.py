@@ -40,13 +40,16 @@ class Regression(FormulaFit):
         return self.conditional_llf
 
     @property
+    def iterations(self) -> int:
+        """The optimiser's steps, or SAEM's sweeps."""
+        return int(self._raw.iterations)
+
+    @property
     def trace(self) -> pd.DataFrame:
         """The coefficients after each SAEM sweep."""
         if self.method != "saem":
             raise AttributeError("Only a fit by SAEM has a trace.")
-        return pd.DataFrame(self._raw.trace[: self._raw.iterations], columns=list(self.terms), copy=True).rename_axis(
-            "sweep"
-        )
+        return pd.DataFrame(self._raw.trace[: self.iterations], columns=[*self.terms], copy=True).rename_axis("sweep")
 
     def predict(self, data: Any = None) -> pd.Series:
         """The response's mean in each row, averaged over its gaps, which any auxiliary values inform.
@@ -82,7 +85,7 @@ class Regression(FormulaFit):
         return comparison.select_terms(self._estimation, criterion, always)
 
     def _facts(self) -> dict[str, Any]:
-        return super()._facts() | ({"sweeps": int(self._raw.iterations)} if self.method == "saem" else {})
+        return super()._facts() | ({"sweeps": self.iterations} if self.method == "saem" else {})
 
     def _panels(self) -> dict[str, figures.Panel]:
         if self.method != "saem":

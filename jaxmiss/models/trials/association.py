@@ -18,6 +18,7 @@ from jaxmiss.models.trials.joint import Joint
 from jaxmiss.models.trials.tipping import read_grid
 from jaxmiss.report import figures, trial_plots
 from jaxmiss.report.document import Document
+from jaxmiss.report.progress import tracked
 
 MAX_FITS = 2500
 DEFAULT_GRID = np.linspace(-2, 2, 17)
@@ -78,13 +79,16 @@ def _points(effects: list[str], association: Any) -> tuple[dict[str, np.ndarray]
     return axes, [read_association(effects, {**association, **dict(zip(axes, p, strict=True))}) for p in points]
 
 
-def refit_over(joint: Joint, association: Any, contrast: pd.Series, start: np.ndarray | None) -> AssociationGrid:
+def refit_over(
+    joint: Joint, association: Any, contrast: pd.Series, start: np.ndarray | None, progress: bool | None
+) -> AssociationGrid:
     """`contrast` holds the weights of the coefficients that are not aliased."""
     (axes, points), weights, rows = _points(joint.effects, association), contrast.to_numpy(), []
-    for point in points:
-        fit = joint.fit(point, start, len(points))
-        (beta, cov), valid = joint.coefficients(fit), np.where(fit.status <= Status.UNRELIABLE, 1.0, np.nan)
-        rows.append((*valid * np.array([weights @ beta, weights @ cov @ weights, joint.llf(fit)]), fit.status))
+    with tracked("Fits", points, progress) as steps:
+        for point in steps:
+            fit = joint.fit(point, start, len(points))
+            (beta, cov), valid = joint.coefficients(fit), np.where(fit.status <= Status.UNRELIABLE, 1.0, np.nan)
+            rows.append((*valid * np.array([weights @ beta, weights @ cov @ weights, joint.llf(fit)]), fit.status))
     estimates, variances, llf, codes = np.transpose(rows)
     notes, statuses = [], [Status(int(code)) for code in codes]
     if failed := int(np.isnan(estimates).sum()):

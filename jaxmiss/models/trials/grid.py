@@ -114,8 +114,8 @@ class Grid:
         self.visits = pd.Index(np.asarray(levels, object)[held].tolist(), name=self.visit)
         self._check_visits(schedule)
         if not held.all():
-            empty = listing(np.asarray(levels, object)[~held].tolist())
-            self.notes.append(f"Nobody has an outcome at {self.visit} {empty}, which is left out.")
+            empty = self.named(*np.asarray(levels, object)[~held])
+            self.notes.append(f"Nobody has an outcome at {empty}, which is left out.")
         return np.append(kept_places(held), -1)[codes]
 
     def _place(self, y: np.ndarray, visit: np.ndarray) -> np.ndarray:
@@ -133,9 +133,10 @@ class Grid:
             )
         return row
 
-    def named(self, visit: Any) -> str:
-        """A visit in words: with its column's name, unless its label has words of its own."""
-        return str(visit) if str(visit)[:1].isalpha() else f"{self.visit} {visit}"
+    def named(self, *visits: Any) -> str:
+        """Visits in words: with their column's name, unless their labels have words of their own."""
+        shown = ", ".join(map(str, visits[:12])) + ", ..." * (len(visits) > 12)
+        return shown if shown[:1].isalpha() else f"{self.visit} {shown}"
 
     def _check_visits(self, column: pd.Series) -> None:
         name = self.visit

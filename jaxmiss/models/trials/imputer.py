@@ -95,7 +95,7 @@ def _fitted(trial: Trial, used: np.ndarray) -> tuple[Problem, Estimate]:
         return fit._problem, fit._estimate
     context = "Without the outcomes after reference-based events,"
     if not used.any(1).all():
-        raise InputError(f"{context} none is left at {grid.visit} {listing(grid.visits[~used.any(1)])}.")
+        raise InputError(f"{context} none is left at {grid.named(*grid.visits[~used.any(1)])}.")
     problem = Problem(Dataset(trial.formula, trial.own, np.where(used, grid.y, np.nan).ravel(), None))
     estimate = problem.fit(fit.reml, "profiled", 200)
     if estimate.fit.status > Status.UNRELIABLE:

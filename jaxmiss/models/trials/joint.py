@@ -160,5 +160,5 @@ class Joint:
         if gaps := int((~grid.seen & (np.arange(len(grid.visits))[:, None] < grid.dropout)).sum()):
             notes.append(f"Gaps before a subject's last outcome are taken as missing at random: {gaps:,} in all.")
         if (quiet := ~leaves.any(1) & (np.arange(len(leaves)) > 0)).any():
-            notes.append(f"Nobody dropped out at {grid.visit} {listing(grid.visits[quiet])}: the hazard there is zero.")
+            notes.append(f"Nobody dropped out at {grid.named(*grid.visits[quiet])}: the hazard there is zero.")
         return notes + [f"Aliased in the hazard, and left out: {listing(self.aliased)}."] * bool(self.aliased)

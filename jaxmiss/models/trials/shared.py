@@ -83,7 +83,7 @@ class SharedParameterFit(FormulaFit):
         note = "It rests on the effects being normal and on the form of the hazard, and is no test of MAR."
         return chi_squared_test("Likelihood-ratio test of no association", statistic, df, status, [note])
 
-    def grid(self, association: Any = None, contrast: Any = None) -> AssociationGrid:
+    def grid(self, association: Any = None, contrast: Any = None, *, progress: bool | None = None) -> AssociationGrid:
         """Refit with each of these values as `association`: a list, or {effect: a list or "estimate"} for every
         combination. The default runs from -2 to 2. `contrast` defaults to the last coefficient.
         """
@@ -92,7 +92,7 @@ class SharedParameterFit(FormulaFit):
         if len(matrix) != 1 or not hypotheses.estimable(matrix.to_numpy())[0]:
             raise InputError("The grid needs one estimable contrast.")
         start = self._fit.x * (np.arange(len(self._fit.x)) < joint.parts[4].start) if self.status == "ok" else None
-        return refit_over(joint, association, matrix.iloc[0][hypotheses.keep], start)
+        return refit_over(joint, association, matrix.iloc[0][hypotheses.keep], start, progress)
 
     def _facts(self) -> dict[str, Any]:
         joint = self._joint_model
