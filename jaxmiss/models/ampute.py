@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from jaxmiss.batch.effort import call, is_small
 from jaxmiss.errors import InputError, agreeing, check_seed
 from jaxmiss.kernels.missing import ampute as kernel
 from jaxmiss.models.mechanism import plan
@@ -69,7 +70,7 @@ def ampute(
         x[:, j] = _driver_values(frame, names[j])
     x[~real] = np.nan
     key = jax.random.key(check_seed(seed))
-    amputed = jax.device_get(kernel.ampute(key, pad_rows(x), *spec, monotone=mechanism == "dropout"))
+    amputed = call(kernel.ampute, key, pad_rows(x), *spec, monotone=mechanism == "dropout", hasty=is_small(x))
     gaps = np.isnan(amputed.x[: len(frame)])
     result, notes = frame.copy(), []
     for k, j in enumerate(spec.columns):

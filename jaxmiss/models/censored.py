@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
+from jaxmiss.batch.effort import call
 from jaxmiss.errors import InputError, check_between, check_flag, check_integer
 from jaxmiss.kernels.em.censored import censored_em
 from jaxmiss.kernels.numerics.links import Link
@@ -75,13 +75,14 @@ def censored_exponential(
     if not codes.any() or not times.any():
         raise InputError(f"The mean has no estimate unless {event!r} holds an event and {time!r} a positive time.")
     rows = pad_rows(times), pad_rows(codes == 1, False)
-    em = censored_em(
+    em = call(
+        censored_em,
         *rows,
         start=None if start is None else check_between("start", start, 0, np.inf),
         max_iterations=check_integer("max_iterations", max_iterations, 1, MAX_ITERATIONS),
         accelerate=check_flag("accelerate", accelerate),
+        hasty=True,  # it passes over the rows only once
     )
-    em = jax.device_get(em)
     notes = [] if known.all() else [f"Dropped {(~known).sum()} of {len(frame)} rows that lack the time or the event."]
     notes += [not_converged_note(max_iterations)] if em.status else []
     return CensoredFit(

@@ -4,11 +4,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 from jax import Array
 
+from jaxmiss.batch.effort import call, is_small
 from jaxmiss.errors import InputError, listing
 from jaxmiss.kernels.missing import deletion
 from jaxmiss.kernels.missing.deletion import Moments
@@ -64,7 +64,7 @@ class _Refit:
 
 def _fit(kernel: str, values: np.ndarray, names: list[Hashable]) -> tuple[Moments, dict[str, Any]]:
     x = pad_rows(values)
-    result, terms = jax.device_get(KERNELS[kernel](x)), MomentTerms.of(names)
+    result, terms = call(KERNELS[kernel], x, hasty=is_small(x)), MomentTerms.of(names)
     variance, count = np.diagonal(result.cov), np.where(result.counts > 1, result.counts, np.nan)
     second = (np.outer(variance, variance) + result.cov**2) / (count - 1)
     return result, terms.fields(np.where(np.diagonal(result.counts) > 0, result.mean, np.nan), result.cov) | {

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
+from jaxmiss.batch.effort import call, is_small
 from jaxmiss.errors import check_choice, check_integer, check_seed
 from jaxmiss.kernels.em.mixture import Components, membership
 from jaxmiss.kernels.em.normal import NormalEM
@@ -36,9 +37,8 @@ def _draw_levels(task: Task, name: Hashable, em: NormalEM, key: Array) -> Any:
         slopes = np.linalg.solve(cov[np.ix_(own, own)], cov[np.ix_(own, ~own)])
         centres = mean[~own] + (np.eye(count)[:, 1:] - mean[own]) @ slopes
         within = np.tile(cov[np.ix_(~own, ~own)] - cov[np.ix_(~own, own)] @ slopes, (count, 1, 1))
-        chances = np.asarray(membership(Components._make([chances[0], centres, within]), task.data.x[:, ~own]))[
-            : len(codes)
-        ]
+        components, others = Components._make([chances[0], centres, within]), task.data.x[:, ~own]
+        chances = call(membership, components, others, hasty=is_small(others))[: len(codes)]
     drawn = (chances.cumsum(1)[:, :-1] < np.asarray(jax.random.uniform(key, (len(codes), 1)))).sum(1)
     donors = np.array([np.argmax(codes == level) for level in range(count)])
     return task.frame[name].array.take(np.where(codes < 0, donors[drawn], np.arange(len(codes))))
@@ -55,22 +55,22 @@ def impute(data: Any, method: str, *, seed: int = 0, columns: Columns = None, do
     inference use `multiple_impute` or `normal`.
     """
     check_choice("method", method, METHODS)
-    check_integer("donors", donors, 1, 1000)
+    donors = check_integer("donors", donors, 1, 1000)
     key = jax.random.key(check_seed(seed))
     task = Task.of(data, columns, categories=method == "hot_deck", limit=moments.MAX_COLUMNS)
     x, incomplete, notes, output = task.data.x, task.data.incomplete, task.notes, np.empty(0)
     if task.needs_model and method == "mean":
-        output = np.asarray(mean_impute(x))
+        output = call(mean_impute, x, hasty=is_small(x))
     elif task.needs_model:
-        fitted = jax.device_get(imputation_model(x, incomplete))
+        fitted = call(imputation_model, x, incomplete, hasty=is_small(x))
         em, notes = fitted.em, notes + task.model_notes(fitted)
         status_label(fitted.status, notes)
         if method == "hot_deck":
-            output = np.asarray(hot_deck_sources(key, x, em.mean, em.cov, incomplete, donors))
+            hasty = is_small(x, len(x) / 500)  # every row is compared with every other
+            output = call(hot_deck_sources, key, x, em.mean, em.cov, incomplete, donors, hasty=hasty)
         else:
-            output = np.asarray(
-                regression_impute(x, em.mean, em.cov, incomplete, None if method == "regression" else key)
-            )
+            noise = None if method == "regression" else key
+            output = call(regression_impute, x, em.mean, em.cov, incomplete, noise, hasty=is_small(x))
     filled = {}
     for target in task.targets:
         name, j, gaps = task.sources[target], task.model_column(target), task.gaps(target)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxmiss.batch.effort import call, is_small
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.missing import little
 from jaxmiss.kernels.numerics.status import Status
@@ -29,7 +29,8 @@ def little_test(data: Any, columns: Columns = None) -> TestResult:
     em = prepared.fit(0.0, standard_errors=False, max_iterations=MAX_ITERATIONS)
     if singular := prepared.singular_note(em.unexplained):
         raise InputError(f"{singular[0]} The test needs a covariance it can invert; leave one out with `columns`.")
-    result = jax.device_get(little.little_test(prepared.x, prepared.incomplete, (em.mean, em.cov, em.status)))
+    fitted = em.mean, em.cov, em.status
+    result = call(little.little_test, prepared.x, prepared.incomplete, fitted, hasty=is_small(prepared.x))
     notes, status = list(prepared.notes), Status.OK
     if em.iterations >= MAX_ITERATIONS:
         notes, status = [*notes, "EM did not converge: too much is missing."], Status.NOT_CONVERGED

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
+from jaxmiss.batch.effort import call, is_small
 from jaxmiss.errors import InputError, check_flag, check_integer, check_seed, counted
 from jaxmiss.kernels.em import mixture as kernel
 from jaxmiss.kernels.em.mixture import Components
@@ -57,7 +58,7 @@ class MixtureFit(EMFit):
         """Each row's probability of belonging to each component; by default for the rows that were fitted."""
         frame = self._data if data is None else as_frame(data)
         x = pad_rows(numbers(frame, select(frame.columns, self.columns)))
-        shares = np.array(kernel.membership(self._components, x))[: len(frame)]
+        shares = call(kernel.membership, self._components, x, hasty=is_small(x))[: len(frame)]
         return pd.DataFrame(shares, index=frame.index, columns=self._labels)
 
     def _panels(self) -> dict[str, figures.Panel]:
@@ -119,7 +120,8 @@ def mixture(
             f"The mixture is too large: the limits are {MAX_PARAMETERS:,} parameters, and {MAX_WORK_CELLS:,} for "
             "rows x components x (columns + incomplete columns squared)."
         )
-    em = kernel.mixture_em(
+    em = call(
+        kernel.mixture_em,
         jax.random.key(check_seed(seed)),
         prepared.x,
         k,
@@ -127,8 +129,8 @@ def mixture(
         starts=check_integer("starts", starts, 1, 1000),
         max_iterations=check_integer("max_iterations", max_iterations, 1, MAX_ITERATIONS // 10),
         standard_errors=check_flag("standard_errors", standard_errors),
+        hasty=is_small(prepared.x, k * starts),
     )
-    em = jax.device_get(em)
     collapsed, reached = int(np.isnan(em.start_llf).sum()), int((em.start_llf > em.llf - 1e-3).sum())
     notes = [f"Of {counted(starts, 'start')}, {reached} reached this maximum and {collapsed} collapsed."]
     advice = {

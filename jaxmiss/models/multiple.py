@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmiss.batch.effort import call, is_small
 from jaxmiss.errors import check_integer, check_seed
 from jaxmiss.kernels.missing import augmentation
 from jaxmiss.kernels.missing.augmentation import MAX_SPACING
@@ -71,7 +72,8 @@ def multiple_impute(data: Any, m: int = 20, *, seed: int = 0, columns: Columns =
     positions, rows = np.nonzero(np.isnan(x[: task.data.n].T))
     check_draws(m, len(rows))
     cells = pad_rows(rows * x.shape[1] + positions, 0)
-    chain = jax.device_get(augmentation.multiple_impute(jax.random.key(seed), x, m, task.data.incomplete, cells))
+    key, hasty = jax.random.key(seed), is_small(x, m / 5)
+    chain = call(augmentation.multiple_impute, key, x, m, task.data.incomplete, cells, hasty=hasty)
     notes = task.notes + task.model_notes(chain.model)
     if chain.spacing == MAX_SPACING:
         notes.append(

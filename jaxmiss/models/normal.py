@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
+from jaxmiss.batch.effort import call, is_small
 from jaxmiss.errors import InputError, agreeing, check_between, check_flag, check_integer, counted
 from jaxmiss.kernels.em.normal import NormalEM, Ridge, normal_em, thin_columns
 from jaxmiss.kernels.missing.impute import regression_impute
@@ -40,7 +41,8 @@ class NormalFit(EMFit, MomentsFit):
             raise InputError("Part of the covariance is not identified, so gaps cannot be predicted. See the notes.")
         values = numbers(frame, select(frame.columns, self.columns))
         result, varies = np.where(np.isnan(values), mean, values), np.diagonal(cov) > 0
-        filled = regression_impute(pad_rows(values[:, varies]), mean[varies], cov[np.ix_(varies, varies)])
+        x = pad_rows(values[:, varies])
+        filled = call(regression_impute, x, mean[varies], cov[np.ix_(varies, varies)], hasty=is_small(x))
         result[:, varies] = np.asarray(filled)[: len(frame)]
         return pd.DataFrame(result, index=frame.index, columns=list(self.columns))
 

@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+from jaxmiss.batch.effort import call, is_small
 from jaxmiss.errors import InputError, listing
 from jaxmiss.kernels.em.normal import COLLINEAR, NormalEM, Ridge, normal_em
 from jaxmiss.tables.frames import pad_rows
@@ -56,7 +56,7 @@ class NormalData(NamedTuple):
         """Run EM, and fetch the result."""
         if ridge:  # a covariance this close to singular leaves more rounding error than the usual tolerance
             options["tolerance"] = max(options.get("tolerance", 0.0), 1e-8)
-        return jax.device_get(normal_em(self.x, self.incomplete, ridge=self.ridge(ridge), **options))
+        return call(normal_em, self.x, self.incomplete, ridge=self.ridge(ridge), hasty=is_small(self.x), **options)
 
     def apart_note(self, em: NormalEM) -> list[str]:
         """Names the pairs of columns that are never observed together, if any."""

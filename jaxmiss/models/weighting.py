@@ -4,11 +4,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 from jax import Array
 
+from jaxmiss.batch.effort import call, is_small
 from jaxmiss.errors import InputError, agreeing, listing
 from jaxmiss.kernels.missing import weighting
 from jaxmiss.kernels.missing.weighting import Weighted
@@ -111,7 +111,7 @@ def ipw(data: Any, columns: Columns = None, *, predictors: Columns = None, class
         codes[real] = _class_codes(frame.loc[real], basis, ~np.isnan(values[real]).any(1))
         weigh, source = _Weigh(frames.bucket(int(codes.max()) + 1)), "classes of"
         rows = x, pad_rows(codes, -1)
-    result = jax.device_get(weigh.fit(rows))
+    result = call(_Weigh.fit, weigh, rows, hasty=is_small(x))
     notes = [f"{count} complete rows stand for {real.sum()}, with weights from {source} {listing(basis)}."]
     advice = {
         Status.UNRELIABLE: f"The weights leave only {result.effective:.1f} effective rows.",

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
+from jaxmiss.batch.effort import call, is_small
 from jaxmiss.errors import InputError, check_choice, check_flag, check_integer, check_seed, listing
 from jaxmiss.kernels.bayes import diagnostics
 from jaxmiss.kernels.bayes.errors import LARGEST
@@ -166,7 +167,7 @@ def _shared_fields(encoded: Encoded, priors: Priors, mode: bool) -> dict[str, An
 def _mode(encoded: Encoded, priors: Priors) -> ModeFit:
     model, keep = encoded.model, encoded.keep
     check_has_mode(model)
-    mode = jax.device_get(posterior_mode(model, encoded.data, priors))
+    mode = call(posterior_mode, model, encoded.data, priors, hasty=is_small(encoded.data.x.T, 10))
     components = {name: float(value) for name, value in posterior.components(encoded, priors, mode).items()}
     advice = _sigma_advice(encoded, priors, components) or _category_advice(encoded, mode.outlying)
     status = max(int(mode.status), Status.UNRELIABLE * bool(advice))

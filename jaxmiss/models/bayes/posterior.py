@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxmiss.batch.devices import core_count, on_cpu
+from jaxmiss.batch.effort import call, is_small
 from jaxmiss.batch.replicates import stream
 from jaxmiss.batch.runner import run_in_order
 from jaxmiss.errors import InputError
@@ -108,8 +109,8 @@ class _Chains:
         self.lapack = len(data.x) > LAPACK_ABOVE or any(kind != "level" for kind in self.model.processes)
         apart = on_cpu() and (self.lapack or data.x.size > LARGE)
         keys = np.stack([stream("bayes", seed, chain) for chain in range(chains)])
-        self.problem, start = sampler.prepare(keys, self.model, data, priors)
-        start = jax.device_get(start)
+        problem, start = call(sampler.prepare, keys, self.model, data, priors, hasty=is_small(data.x.T))
+        self.problem = jax.device_put(problem)
         lanes = 1 if apart else 2 if on_cpu() and chains % 2 == 0 else chains
         self.states = [jax.tree.map(itemgetter(slice(j, j + lanes)), start) for j in range(0, chains, lanes)]
         # Stacks of this many gaps go to batched LAPACK, which must not run in two threads.
@@ -124,7 +125,7 @@ class _Chains:
 
     def _advance(self, state: sampler.Chain) -> Any:
         lengths = np.int64(self.done), self.counted, self.segment // self.stride, self.stride
-        return jax.device_get(sampler.advance(self.model, self.problem, state, *lengths))
+        return call(sampler.advance, self.model, self.problem, state, *lengths)
 
     def _limits(self) -> AbstractContextManager[Any]:
         """LAPACK's own threads spin while they wait for a core, which is ruinous when there is none to spare."""

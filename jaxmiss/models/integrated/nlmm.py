@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from jaxmiss.batch.effort import jitted
+from jaxmiss.batch.effort import call
 from jaxmiss.errors import InputError, check_between, check_choice, check_integer, check_seed, listing
 from jaxmiss.kernels.em.stochastic import BURN_IN
 from jaxmiss.kernels.integrated.fitting import IntegratedFit, estimate_components
@@ -121,9 +121,8 @@ def _by_saem(problem: Nonlinear, nodes: int | None, seed: int, tolerance: float,
         raise InputError("SAEM needs random effects. Without them the default method is exact.")
     rule = hermite_rule(nodes or min(9 + 12 * (sum(model.terms) == 1), int(SAEM_POINTS ** (1 / sum(model.terms)))))
     chains = chains_for(data.terms[0].grouping.count)
-    run = jitted(_saem, rows.y.size * chains * problem.size < 40_000, 3)
-    found = run(model, chains, sweeps, jax.random.key(seed), rows, problem.start, np.float64(tolerance), rule)
-    estimate, path, noise = jax.tree.map(np.asarray, found)
+    key, hasty = jax.random.key(seed), rows.y.size * chains * problem.size < 40_000
+    estimate, path, noise = call(_saem, model, chains, sweeps, key, rows, problem.start, tolerance, rule, hasty=hasty)
     trace, errors = np.full((estimate.fit.evaluations, len(problem.keep)), np.nan), np.full(len(problem.keep), np.nan)
     trace[:, problem.keep] = path[: len(trace), : len(fixed)] @ fixed.T
     errors[problem.keep] = np.sqrt(fixed**2 @ noise[: len(fixed)] ** 2)

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 from jax import Array, lax
 
-from jaxmiss.batch.effort import jitted
+from jaxmiss.batch.effort import call
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.integrated.nlmm import ERRORS, NLMM, Rows, prepare
 from jaxmiss.kernels.numerics.quadrature import hermite_rule
@@ -147,7 +146,7 @@ class Nonlinear(Problem):
             random=tuple(itertools.chain(*stated.terms)),
             error=error,
         )
-        self.steps, noise, self.start, mean = jax.device_get(jitted(_prepare, data.n < 5000)(model, rows, stated.start))
+        self.steps, noise, self.start, mean = call(_prepare, model, rows, stated.start, hasty=data.n < 5000)
         self._check_start(mean.ravel()[stacks.place], noise, error)
         self.arranged = Arranged(model, rows._replace(unit=self.steps, noise=noise), stacks)
         self.units = model.units(self.arranged.rows, np)
@@ -198,7 +197,7 @@ class Nonlinear(Problem):
     def centre(self, phi: np.ndarray, loadings: np.ndarray, inputs: Any) -> np.ndarray:
         (points, weights), n = _population(loadings.shape[1]), phi.shape[1]
         padded = map(repeat_last, (phi, loadings, inputs))
-        return np.asarray(jitted(_average, n * len(points) < 1e7)(self.model, *padded, points, weights))[:n]
+        return call(_average, self.model, *padded, points, weights, hasty=n * len(points) < 1e7)[:n]
 
     def special_case(self, of: Any) -> tuple[bool, int]:
         own, other = self.model, of.model

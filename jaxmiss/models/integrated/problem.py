@@ -3,11 +3,10 @@
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
-from jaxmiss.batch.effort import jitted
+from jaxmiss.batch.effort import call
 from jaxmiss.errors import InputError, check_integer, listing
 from jaxmiss.kernels.integrated.fitting import RUNGS, STILL, IntegratedFit, estimate_components, fit_integrated, ladder
 from jaxmiss.kernels.integrated.model import Model, Moments
@@ -127,8 +126,7 @@ class Problem:
     def fit(self, nodes: int | None, max_iterations: int = 200) -> Estimate:
         (model, rows, _), rules = self.arranged, ladder(sum(self.model.terms), nodes)
         options = rules, self.prior, np.float64(1e-10), np.int64(max_iterations)
-        found = jitted(_fit, self.hasty())(model, rows, self.units, self.start, *options)
-        return Estimate(*jax.tree.map(np.asarray, found))
+        return Estimate(*call(_fit, model, rows, self.units, self.start, *options, hasty=self.hasty()))
 
     def llf(self, estimate: Estimate) -> float:
         return float(estimate.fit.llf)
@@ -136,7 +134,7 @@ class Problem:
     def moments(self, estimate: Estimate) -> Moments:
         """Of the rows used, at the modes."""
         model, rows, stacks = self.arranged
-        found = jitted(_moments, True)(model, estimate.fit.x, rows, estimate.fit.modes)
+        found = call(_moments, model, estimate.fit.x, rows, estimate.fit.modes, hasty=True)
         return Moments(*(np.asarray(a).ravel()[stacks.place] for a in found))
 
     def factors(self, x: np.ndarray) -> list[np.ndarray]:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxmiss.batch.effort import call
 from jaxmiss.errors import InputError, warn
 from jaxmiss.kernels.mixed.inference import kenward_roger, satterthwaite
 from jaxmiss.models.contrasts import wald
@@ -35,8 +35,8 @@ class KenwardRoger(Satterthwaite):
     label = "Kenward and Roger's errors and df"
 
     def __init__(self, problem: Problem, fit: Any) -> None:
-        self.fit = fit
-        self.cov, self.weights = jax.device_get(kenward_roger(problem.layout.model, problem.layout.rows, fit))
+        self.fit, layout = fit, problem.layout
+        self.cov, self.weights = call(kenward_roger, layout.model, layout.rows, fit, hasty=layout.cells < 1e6)
 
     def joint(self, contrasts: np.ndarray, estimate: np.ndarray) -> tuple[float, float]:
         """The scaled F and its denominator's degrees of freedom, by section 4 of Kenward and Roger (1997)."""

@@ -1,12 +1,12 @@
 """A linear mixed model bound to its data: checked, arranged for the kernels, and fitted."""
 
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
+from jaxmiss.batch.effort import call
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.mixed import components
 from jaxmiss.kernels.mixed.components import Units
@@ -32,11 +32,10 @@ class Estimate(NamedTuple):
     reml: bool
 
 
-@partial(jax.jit, static_argnames=("model", "method", "max_iterations"))
-def _fit(
-    model: Model, rows: Rows, units: Units, reml: Any, start: Any, **options: Any
+def fit_with_components(
+    model: Model, rows: Rows, units: Units, reml: Any, start: Any, method: str, max_iterations: int
 ) -> tuple[MixedFit, Array, Array]:
-    fit = fit_lmm(model, rows, reml, start, TOLERANCE, **options)
+    fit = fit_lmm(model, rows, reml, start, TOLERANCE, method=method, max_iterations=max_iterations)
     return fit, *components.estimate(model, units, fit)
 
 
@@ -87,10 +86,7 @@ class Problem:
 
         def run(start: np.ndarray) -> Estimate:
             arguments = self.layout.model, self.layout.rows, self.units, np.float64(reml), start
-            fit, values, errors = jax.tree.map(
-                np.asarray, _fit(*arguments, method=method, max_iterations=max_iterations)
-            )
-            return Estimate(fit, values, errors, reml)
+            return Estimate._make([*call(fit_with_components, *arguments, method, max_iterations), reml])
 
         best = first or run(self.layout.model.start)
         for other in map(run, self._starts(best.fit)):

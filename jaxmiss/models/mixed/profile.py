@@ -8,6 +8,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import ndtri
 
+from jaxmiss.batch.effort import call
 from jaxmiss.kernels.mixed.components import pulled
 from jaxmiss.models.mixed.problem import Estimate, Problem
 
@@ -30,8 +31,8 @@ def _limit(problem: Problem, estimate: Estimate, rows: Any, index: int, step: fl
         # A factor of zero is a stationary point whatever the pull, so no search may start there.
         start[:-1] += 0.05 * (model.is_pivot & (np.abs(start[:-1]) < 1e-3))
         slack = abs(step) * max(0.5, 0.1 * reach * flattens)
-        arguments = problem.units, np.float64(estimate.reml), start, index, centre + reach * step, slack
-        starts[reach], value, llf, converged = jax.device_get(pulled(model, rows, *arguments))
+        arguments = problem.units, np.float64(estimate.reml), start, np.int64(index), centre + reach * step, slack
+        starts[reach], value, llf, converged = call(pulled, model, rows, *arguments, hasty=problem.layout.cells < 1e5)
         return float(value), np.sqrt(2 * max(0.0, fit.llf - llf)) - critical if converged else np.nan
 
     low, last = 0.0, np.inf

@@ -10,7 +10,9 @@ from jax import Array
 
 from jaxmiss.batch.replicates import over_items, stream
 from jaxmiss.kernels.mixed.model import Model
-from jaxmiss.models.mixed.problem import Estimate, Problem, _fit
+from jaxmiss.models.mixed.problem import Estimate, Problem, fit_with_components
+
+HASTY_CELLS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,8 @@ class _Each:
     max_iterations: int
 
     def __call__(self, _: Array, own: Any, reml: Array) -> Any:
-        return _fit(self.model, *own, reml, self.model.start, method=self.method, max_iterations=self.max_iterations)
+        rows, units = own
+        return fit_with_components(self.model, rows, units, reml, self.model.start, self.method, self.max_iterations)
 
 
 def fit_together(problems: list[Problem], reml: bool, method: str, max_iterations: int) -> list[Estimate | None]:
@@ -31,6 +34,8 @@ def fit_together(problems: list[Problem], reml: bool, method: str, max_iteration
         for problem, own in zip(problems, arrays, strict=True)
     ):
         return [None] * len(problems)
-    kernel = _Each(layout.model, method, max_iterations)
-    results = over_items(kernel, arrays.__getitem__, np.float64(reml), len(problems), stream(), 8 * layout.cells)
+    kernel, hasty = _Each(layout.model, method, max_iterations), len(problems) * layout.cells < HASTY_CELLS
+    results = over_items(
+        kernel, arrays.__getitem__, np.float64(reml), len(problems), stream(), 8 * layout.cells, hasty=hasty
+    )
     return [Estimate._make([*jax.tree.map(itemgetter(i), results), reml]) for i in range(len(problems))]

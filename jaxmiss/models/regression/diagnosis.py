@@ -3,9 +3,9 @@
 import itertools
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxmiss.batch.effort import call, is_small
 from jaxmiss.errors import agreeing, counted, listing
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.kernels.regression.logistic import fit_logistic
@@ -41,7 +41,7 @@ def _runaway(estimation: Estimation, raw: Any) -> np.ndarray:
     encoding, y = estimation.encoding, estimation.y
     matrix, direction = encoding.guess[encoding.keep], np.zeros(len(encoding.keep))
     orthonormal = np.linalg.qr(matrix.T)[0].T * np.sqrt(matrix.shape[1])
-    drift = np.asarray(jax.jit(fit_logistic)(orthonormal, y[~np.isnan(y)], np.ones(matrix.shape[1])).drift)
+    drift = call(fit_logistic, orthonormal, y[~np.isnan(y)], np.ones(matrix.shape[1]), hasty=is_small(matrix.T)).drift
     if np.abs(drift).max() > 0.5:
         direction[encoding.keep] = np.linalg.lstsq(matrix.T, drift)[0]
     return direction

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
+from jaxmiss.batch.effort import call
 from jaxmiss.batch.replicates import replicate, stream
 from jaxmiss.errors import InputError, counted
 from jaxmiss.kernels.regression.exact import Copies, fit_exact
@@ -25,6 +26,7 @@ MAX_PARAMETERS = 3000
 MAX_SCORE_CELLS = 200_000_000
 MAX_SEMIPARAMETRIC_ROWS = 20_000
 COPIES_PER_ROW, FEW_COPIES = 10, 200_000
+HASTY_CELLS = 400_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,7 +231,7 @@ class Estimation:
             )
 
     def run(self) -> Any:
-        return jax.device_get(self.kernel.fit(self.arrays))
+        return call(Kernel.fit, self.kernel, self.arrays, hasty=self.method != "saem" and self._cells < HASTY_CELLS)
 
     def resampler(self) -> Resampler:
         keep = self.encoding.keep

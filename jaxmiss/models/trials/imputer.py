@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmiss.batch.effort import jitted
+from jaxmiss.batch.effort import call
 from jaxmiss.batch.replicates import replicate, stream
 from jaxmiss.errors import InputError, listing
 from jaxmiss.kernels.mixed.structures import Residual
@@ -139,7 +138,7 @@ class Imputer:
             raise InputError(
                 f"Refitting would hold {cells:,} numbers; the limit is {MAX_CELLS:,}. Use fewer visits or covariates."
             )
-        self._summary = self.model, jax.device_get(jitted(refits.summarise, True, 0)(self.model))
+        self._summary = self.model, call(refits.summarise, self.model, hasty=True)
         self._refits: dict[Any, tuple[np.ndarray, list[str]]] = {}
 
     def cells(self) -> int:
@@ -218,7 +217,7 @@ class Imputer:
     def projected(self, events: strategies.Groups, visit: int, design: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`strategies.projected` for each of the `jackknife`'s refits, in the outcome's units."""
         parameters = self.jackknife()[0]
-        sums = jitted(strategies.crossed, True, 0)(self.model, events, padded(design))
+        sums = call(strategies.crossed, self.model, events, padded(design), hasty=True)
         items, shared = np.c_[np.arange(len(parameters)), parameters], (self.model, events, np.int64(visit), sums)
         totals, own = _run(_projected, shared, items, self._imputing_cells(events))
         return self.scale * totals, self.scale * own

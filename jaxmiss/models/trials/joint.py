@@ -1,13 +1,14 @@
 """A shared-parameter model bound to its data: the outcomes, the dropout times and the hazard's covariates."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxmiss.batch.effort import jitted
+from jaxmiss.batch.effort import call
 from jaxmiss.errors import InputError, check_choice, listing
 from jaxmiss.kernels.mixed.components import Units
 from jaxmiss.kernels.mixed.fitting import BATCH_TOLERANCE
@@ -126,11 +127,12 @@ class Joint:
     def fit(self, association: np.ndarray, start: np.ndarray | None = None, count: int = 1) -> SharedFit:
         """One of `count` fits."""
         start = first_guess(self.model, self.subjects, np) if start is None else start
-        run = jitted(fit_shared, count * len(start) * self.subjects.y.size < HASTY_CELLS)
-        arguments, first = (self.model, self.subjects, self.units), self._rule(np.nan_to_num(association))
-        fit = jax.device_get(run(*arguments, first, association, start))
+        hasty = count * len(start) * self.subjects.y.size < HASTY_CELLS
+        run = partial(call, fit_shared, self.model, self.subjects, self.units, hasty=hasty)
+        first = self._rule(np.nan_to_num(association))
+        fit = run(first, association, start)
         rule = self._rule(fit.x[self.parts[4]])
-        return fit if rule.nodes <= first.nodes else jax.device_get(run(*arguments, rule, association, fit.x))
+        return fit if rule.nodes <= first.nodes else run(rule, association, fit.x)
 
     def _rule(self, association: Any) -> Rule:
         """A strong association makes the hazard a step in the effects, which takes more nodes."""
