@@ -16,7 +16,7 @@ from jaxmiss.report.files import atomic
 if TYPE_CHECKING:
     import pandas as pd
 
-    from jaxmiss.models.imputations import Imputations
+    from jaxmiss.models.pooling.imputations import Imputations
 
 ENDINGS = (".csv", ".tsv", ".parquet")
 LONG_WRITE = 2_000_000  # cells
@@ -105,7 +105,7 @@ def impute(
       jaxmiss impute cohort.dta --out imputed.parquet -m 50 \\
           --ordered pain=none,mild,severe --derive 'bmi=weight/height**2'
     """
-    from jaxmiss.models.imputations import refuse_long
+    from jaxmiss.models.pooling.imputations import refuse_long
 
     jaxmiss.use_device(device)
     check_writable(out, force, source.paths)

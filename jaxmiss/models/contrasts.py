@@ -12,7 +12,7 @@ import pandas as pd
 from jaxmiss.errors import InputError, check_choice, check_flag, listing, warn
 from jaxmiss.models.fit import Fit
 from jaxmiss.models.hypotheses import MAX_MEANS, WEIGHTINGS, Hypotheses
-from jaxmiss.models.hypothesis import TestResult, f_tail, holm
+from jaxmiss.models.significance import TestResult, f_tail, holm
 from jaxmiss.report import figures, fit_plots
 from jaxmiss.tables.formula.model_frame import independent
 from jaxmiss.tables.frames import Columns, select

@@ -10,7 +10,7 @@ from jax import Array
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.estimands import Coefficients, Estimands, Estimates
 from jaxmiss.kernels.numerics.links import Link
-from jaxmiss.models import mechanism
+from jaxmiss.models.gaps import mechanism
 from jaxmiss.study.schema import Missing, Section
 
 

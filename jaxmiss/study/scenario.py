@@ -17,7 +17,7 @@ from jaxmiss.errors import InputError, check_choice, listing
 from jaxmiss.kernels.estimands import Coefficients, Estimands
 from jaxmiss.kernels.missing.ampute import ampute
 from jaxmiss.kernels.numerics.status import usable
-from jaxmiss.models import mechanism
+from jaxmiss.models.gaps import mechanism
 from jaxmiss.study import schema
 from jaxmiss.study.estimators import Estimator, Scores
 from jaxmiss.study.folder import Chunk

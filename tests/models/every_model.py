@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import jaxmiss as jm
-from jaxmiss.models.impute import METHODS
+from jaxmiss.models.multivariate.impute import METHODS
 from tests.integrated_oracle import read
 from tests.mixed_oracle import trial
 

@@ -14,7 +14,7 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 import jaxmiss as jm
-from jaxmiss.models.impute import METHODS
+from jaxmiss.models.multivariate.impute import METHODS
 from jaxmiss.report import progress
 from tests.models.every_model import AIR, COLUMNS, MODELS
 from tests.oracles import assert_reproduced

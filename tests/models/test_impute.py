@@ -7,7 +7,7 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 import jaxmiss as jm
-from jaxmiss.models.impute import METHODS
+from jaxmiss.models.multivariate.impute import METHODS
 from tests import oracles
 
 IMPUTERS = {name: lambda d, name=name: jm.impute(d, name) for name in METHODS}

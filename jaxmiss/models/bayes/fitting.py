@@ -5,31 +5,25 @@ from typing import Any
 
 import jax
 import numpy as np
-import pandas as pd
 from jax import Array
 
 from jaxmiss.batch.effort import call, is_small
-from jaxmiss.errors import InputError, check_choice, check_flag, check_integer, check_seed, listing
-from jaxmiss.kernels.bayes import diagnostics
+from jaxmiss.errors import InputError, check_choice, check_flag, check_integer, check_seed
 from jaxmiss.kernels.bayes.errors import LARGEST
 from jaxmiss.kernels.bayes.mode import posterior_mode
 from jaxmiss.kernels.bayes.problem import Data, Model, Priors
 from jaxmiss.kernels.bayes.processes import CORRELATIONS
 from jaxmiss.kernels.bayes.sampler import gibbs
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models.bayes import posterior
+from jaxmiss.models.bayes import diagnosis, posterior
 from jaxmiss.models.bayes.encoding import Encoded
 from jaxmiss.models.bayes.options import ERRORS, check_has_mode, model_and_priors
 from jaxmiss.models.bayes.places import Time
 from jaxmiss.models.bayes.result import BayesFit, ModeFit
 from jaxmiss.models.bootstrap import Resampler
-from jaxmiss.models.hypotheses import categories
 from jaxmiss.models.result import status_label
 from jaxmiss.tables.formula.grouped import grouped_formula
 from jaxmiss.tables.frames import Columns, as_frame, select, with_text_names
-
-HEAVY_TAIL = 2.0  # a posterior standard deviation over what a normal with the same 95% interval would have
-SURE = 0.9  # an outlier probability
 
 
 @dataclass(frozen=True)
@@ -57,91 +51,12 @@ def _least_sigma(encoded: Encoded) -> float:
     return float(np.diff(values).min() / np.sqrt(12)) if coarse else 0.0
 
 
-def _spread(y: np.ndarray) -> tuple[float, float]:
-    """A typical deviation from the median, and the largest."""
-    deviations = np.abs(y - np.nanmedian(y))
-    return float(np.median(deviations[deviations > 0])), float(np.nanmax(deviations))
-
-
 def _check_range(encoded: Encoded, scale: float | None) -> None:
-    typical, largest = _spread(encoded.y)
+    typical, largest = diagnosis.spread(encoded.y)
     if largest > 1e-12 * LARGEST * typical:
         raise InputError(f"The response's outliers lie more than {1e-12 * LARGEST:.0e} times its spread away.")
     if scale is not None and not 1e-8 < scale / typical < 1e8:
         raise InputError(f"scale = {scale:g} is out of all proportion to the response's spread, {typical:g}.")
-
-
-def _sigma_advice(encoded: Encoded, priors: Priors, components: dict[str, Any]) -> list[str]:
-    sigma, share = components["sigma"], np.median(components.get("s", 0.0))
-    if priors.least_sigma != 0 and share > 0.8:
-        return [
-            "The response has so many ties that the fit clings to them, and counts the other rows as outliers. "
-            "Use errors='normal'."
-        ]
-    if priors.least_sigma != 0 and np.mean(sigma <= priors.least_sigma * (1 + 1e-9)) > 0.05:
-        return ["The response has so many ties that sigma rests on its floor, the rounding error. Use errors='normal'."]
-    if np.median(sigma) < 1e-9 * _spread(encoded.y)[0]:
-        return ["Many rows fit exactly, so sigma fell to zero and every other row counts as an outlier."]
-    return []
-
-
-def _mixing_advice(names: list[str], run: posterior.Run) -> tuple[int, list[str]]:
-    (r_hat, ess, tail), chains = run.mixing, len(run.beta)
-    if not (np.isfinite(run.beta).all() and np.isfinite(run.draws["sigma"]).all()):
-        return Status.NOT_CONVERGED, ["The sampler met numbers beyond floating point. Use errors='eh', or rescale."]
-    ess = np.fmin(ess, tail)
-    status = int(diagnostics.status(r_hat, ess, chains, ~np.isnan(r_hat)))
-    if not status:
-        return status, []
-    worst, slowest = np.nanargmax(r_hat), np.nanargmin(ess)
-    return status, [
-        f"The chains have not mixed: R-hat is {r_hat[worst]:.3f} for {names[worst]!r}, and the effective sample size "
-        f"is {ess[slowest]:.0f} for {names[slowest]!r}. Look at plot_traces(), and raise warmup and draws."
-    ]
-
-
-def _tail_advice(terms: tuple[str, ...], beta: np.ndarray) -> list[str]:
-    low, high = np.quantile(beta, [0.025, 0.975], axis=0)
-    heavy = beta.std(0) > HEAVY_TAIL * (high - low) / 3.92
-    return [
-        f"So few rows inform {listing(np.array(terms, object)[heavy])} that the posterior is heavy-tailed, "
-        "and its mean is unstable. Use the median and the interval, or prior='normal'."
-    ] * int(heavy.any())
-
-
-def _outlying_rows(encoded: Encoded, chance: np.ndarray) -> pd.Series:
-    """Which of the rows used are surely outliers; NaN without a response, or without heavy tails to discount them."""
-    return pd.Series(1.0 * (chance[: encoded.n] > SURE)).where(
-        ~np.isnan(encoded.y) & (encoded.model.errors != "normal")
-    )
-
-
-def _category_advice(encoded: Encoded, chance: np.ndarray) -> list[str]:
-    """A category whose rows disagree has a mode for each side, and all chains may stay in one."""
-    sure, split = _outlying_rows(encoded, chance), []
-    if not sure.any():
-        return []
-    rows, categorical = encoded.frame.loc[encoded.used].reset_index(drop=True), categories(encoded.fixed.design)
-    for name in encoded.fixed.needed:
-        if name in categorical or rows[name].nunique() == 2:
-            shares = sure.groupby(rows[name], observed=True, sort=False).mean()
-            split += [f"{name} = {level}" for level in shares.index[shares >= 0.5]]
-    return [
-        f"At least half of the rows with {listing(split)} count as outliers. The fit could as well follow them, "
-        "and its intervals may miss that. Check those rows, or merge categories."
-    ] * bool(split)
-
-
-def _group_notes(encoded: Encoded, chance: np.ndarray) -> list[str]:
-    sure, notes = _outlying_rows(encoded, chance), []
-    for grouping in (factor.grouping for factor in encoded.factors):
-        within = sure.groupby(grouping.codes)
-        if len(lost := grouping.levels[((within.min() == 1) & (within.count() >= 3)).to_numpy()]):
-            notes.append(
-                f"Every row of {grouping.name} {listing(lost.tolist())} counts as an outlier, so such a group's "
-                "effect is near zero. If it truly differs, give it a fixed effect."
-            )
-    return notes
 
 
 def _shared_fields(encoded: Encoded, priors: Priors, mode: bool) -> dict[str, Any]:
@@ -169,7 +84,7 @@ def _mode(encoded: Encoded, priors: Priors) -> ModeFit:
     check_has_mode(model)
     mode = call(posterior_mode, model, encoded.data, priors, hasty=is_small(encoded.data.x.T, 10))
     components = {name: float(value) for name, value in posterior.components(encoded, priors, mode).items()}
-    advice = _sigma_advice(encoded, priors, components) or _category_advice(encoded, mode.outlying)
+    advice = diagnosis.sigma_advice(encoded, priors, components) or diagnosis.category_advice(encoded, mode.outlying)
     status = max(int(mode.status), Status.UNRELIABLE * bool(advice))
     advice += ["The objective was still changing. Use method='gibbs'."] * int(status == Status.NOT_CONVERGED)
     return ModeFit(
@@ -191,14 +106,14 @@ def _mode(encoded: Encoded, priors: Priors) -> ModeFit:
 def _posterior(encoded: Encoded, priors: Priors, run: posterior.Run) -> BayesFit:
     keep, k = encoded.keep, len(encoded.terms)
     beta = run.beta.reshape(-1, k)
-    status, advice = _mixing_advice([*encoded.terms, *run.draws], run)
+    status, advice = diagnosis.mixing_advice([*encoded.terms, *run.draws], run)
     with np.errstate(all="ignore"):
-        doubts = _sigma_advice(encoded, priors, run.draws)
-        doubts = doubts or _category_advice(encoded, run.means.outlying)
-        doubts = doubts or (_tail_advice(encoded.terms, beta) if encoded.model.prior == "flat" else [])
+        doubts = diagnosis.sigma_advice(encoded, priors, run.draws)
+        doubts = doubts or diagnosis.category_advice(encoded, run.means.outlying)
+        doubts = doubts or (diagnosis.tail_advice(encoded.terms, beta) if encoded.model.prior == "flat" else [])
         beta = np.where(keep, beta, np.nan)
         covariance = np.atleast_2d(np.cov(beta.T))
-    notes = encoded.notes + _group_notes(encoded, run.means.outlying)
+    notes = encoded.notes + diagnosis.group_notes(encoded, run.means.outlying)
     for place in encoded.places:
         if isinstance(place, Time):
             notes.append(

@@ -9,7 +9,7 @@ from jaxmiss.models.chained.imputer import Imputer, Options
 from jaxmiss.models.chained.log import event_table, judge
 from jaxmiss.models.chained.problem import Problem
 from jaxmiss.models.chained.result import ChainedImputations
-from jaxmiss.models.imputations import MAX_IMPUTATIONS
+from jaxmiss.models.pooling.imputations import MAX_IMPUTATIONS
 from jaxmiss.models.result import status_label
 from jaxmiss.tables.frames import Columns, as_frame
 

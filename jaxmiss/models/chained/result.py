@@ -12,8 +12,8 @@ from jaxmiss.errors import InputError, counted, listing
 from jaxmiss.models.chained import convergence, running
 from jaxmiss.models.chained.log import event_table, judge
 from jaxmiss.models.chained.problem import Problem
-from jaxmiss.models.congeniality import Scope
-from jaxmiss.models.imputations import Imputations
+from jaxmiss.models.pooling.congeniality import Scope
+from jaxmiss.models.pooling.imputations import Imputations
 from jaxmiss.report import imputation_plots
 from jaxmiss.report.document import Document
 from jaxmiss.tables.frames import Columns, as_frame, select

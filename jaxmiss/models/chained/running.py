@@ -13,7 +13,7 @@ from jaxmiss.kernels.missing.chained.chain import Chain, run_chain
 from jaxmiss.kernels.missing.chained.plan import Plan
 from jaxmiss.models.chained.convergence import drifting
 from jaxmiss.models.chained.problem import Problem
-from jaxmiss.models.imputations import check_draws
+from jaxmiss.models.pooling.imputations import check_draws
 from jaxmiss.report.progress import long_work
 from jaxmiss.tables.frames import pad_rows
 

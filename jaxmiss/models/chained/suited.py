@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 
 from jaxmiss.errors import InputError
-from jaxmiss.models.analyses import parsed
 from jaxmiss.models.chained.mice import mice
-from jaxmiss.models.congeniality import curved_terms
-from jaxmiss.models.imputations import Imputations
+from jaxmiss.models.pooling.analyses import parsed
+from jaxmiss.models.pooling.congeniality import curved_terms
+from jaxmiss.models.pooling.imputations import Imputations
 
 
 def mice_for(model: Callable[..., Any], text: str, frame: pd.DataFrame, m: int, **options: Any) -> Imputations:

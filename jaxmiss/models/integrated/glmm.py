@@ -11,7 +11,6 @@ from jaxmiss.kernels.integrated.families import FAMILIES
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.bootstrap import refitted
 from jaxmiss.models.fit import MAX_ITERATIONS
-from jaxmiss.models.hypothesis import TestResult
 from jaxmiss.models.integrated import prediction, simulation
 from jaxmiss.models.integrated.generalised import Generalised
 from jaxmiss.models.integrated.problem import Estimate
@@ -19,6 +18,7 @@ from jaxmiss.models.integrated.response import read_response
 from jaxmiss.models.integrated.result import IntegratedMixedFit, labelled, method_name
 from jaxmiss.models.mixed.dataset import Dataset
 from jaxmiss.models.penalty import check_penalty, penalty_note
+from jaxmiss.models.significance import TestResult
 from jaxmiss.tables.frames import with_text_names
 
 SMALL_GROUPS = 20  # binary rows per group, below which Laplace's approximation is noticeably biased

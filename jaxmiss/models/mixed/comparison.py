@@ -9,12 +9,12 @@ from scipy.special import chdtrc
 
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models.hypothesis import TestResult
 from jaxmiss.models.mixed.conditioning import same_groups, spans
 from jaxmiss.models.mixed.grouped_fit import GroupedFit
 from jaxmiss.models.mixed.problem import Problem
 from jaxmiss.models.mixed.result import LinearMixedFit
 from jaxmiss.models.result import Result, status_label
+from jaxmiss.models.significance import TestResult
 from jaxmiss.report.document import Document
 from jaxmiss.tables.formula.grouped import parents
 

@@ -7,8 +7,8 @@ import pandas as pd
 from scipy import sparse
 
 from jaxmiss.errors import InputError
-from jaxmiss.models.hypothesis import TestResult, chi_squared_test
 from jaxmiss.models.mixed.equations import Equations, Split, indicators, row_products
+from jaxmiss.models.significance import TestResult, chi_squared_test
 from jaxmiss.tables.formula.grouped import Grouping, parents
 
 ROWS_AT_ONCE = 256

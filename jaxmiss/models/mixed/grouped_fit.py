@@ -12,7 +12,7 @@ from jaxmiss.models import mixed
 from jaxmiss.models.bootstrap import Resampler, refitted
 from jaxmiss.models.contrasts import FormulaFit
 from jaxmiss.models.hypotheses import Hypotheses
-from jaxmiss.models.hypothesis import TestResult
+from jaxmiss.models.significance import TestResult
 from jaxmiss.report import figures
 
 MOST_COMPONENTS = 24  # in a summary

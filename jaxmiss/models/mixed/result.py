@@ -10,12 +10,12 @@ import pandas as pd
 from jaxmiss.errors import InputError, check_between, check_choice, check_flag, check_integer, warn
 from jaxmiss.models import mixed
 from jaxmiss.models.bootstrap import MAX_DRAWS
-from jaxmiss.models.hypothesis import TestResult
 from jaxmiss.models.mixed import simulation
 from jaxmiss.models.mixed.dataset import row_weights
 from jaxmiss.models.mixed.grouped_fit import GroupedFit
 from jaxmiss.models.mixed.inference import ClusterRobust, KenwardRoger, Satterthwaite
 from jaxmiss.models.mixed.problem import Estimate, Problem
+from jaxmiss.models.significance import TestResult
 from jaxmiss.report import mixed_plots
 from jaxmiss.tables.frames import LARGEST, Columns, select, with_text_names
 

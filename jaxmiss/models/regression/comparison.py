@@ -12,9 +12,9 @@ import pandas as pd
 from jaxmiss.errors import InputError, check_choice, counted
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.fit import Fit
-from jaxmiss.models.hypothesis import TestResult, chi_squared_test
 from jaxmiss.models.regression.estimation import Estimation
 from jaxmiss.models.result import Result, status_label, worst
+from jaxmiss.models.significance import TestResult, chi_squared_test
 from jaxmiss.report.document import Document
 from jaxmiss.tables.formula.syntax import Term
 from jaxmiss.tables.frames import Columns, select

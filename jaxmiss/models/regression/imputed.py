@@ -13,8 +13,8 @@ from jaxmiss.errors import InputError
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.hypotheses import Hypotheses
 from jaxmiss.models.penalty import penalty_note
-from jaxmiss.models.pool import stackable, stacked
-from jaxmiss.models.pooled import PooledFit
+from jaxmiss.models.pooling.fits import stackable, stacked
+from jaxmiss.models.pooling.pooled import PooledFit
 from jaxmiss.models.regression import fitting
 from jaxmiss.models.regression.estimation import Arrays, Estimation, Kernel
 from jaxmiss.models.regression.response import encode_response

@@ -14,10 +14,10 @@ from jaxmiss.errors import InputError, listing
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.kernels.regression import model as joint
 from jaxmiss.kernels.regression.logistic import fit_logistic
-from jaxmiss.models.hypothesis import TestResult, holm
 from jaxmiss.models.regression.estimation import Estimation
 from jaxmiss.models.regression.fitting import make_request
 from jaxmiss.models.result import status_label
+from jaxmiss.models.significance import TestResult, holm
 from jaxmiss.report.document import Document
 
 

@@ -9,9 +9,9 @@ import pandas as pd
 from jaxmiss.kernels.em.stochastic import BURN_IN
 from jaxmiss.models.contrasts import FormulaFit
 from jaxmiss.models.hypotheses import Hypotheses
-from jaxmiss.models.hypothesis import TestResult
 from jaxmiss.models.regression import comparison, prediction
 from jaxmiss.models.regression.estimation import Estimation
+from jaxmiss.models.significance import TestResult
 from jaxmiss.report import figures, fit_plots
 from jaxmiss.tables.frames import Columns, with_text_names
 

@@ -15,9 +15,9 @@ from jaxmiss.models.aliasing import with_aliased
 from jaxmiss.models.contrasts import FormulaFit
 from jaxmiss.models.fit import Fit
 from jaxmiss.models.hypotheses import Hypotheses
-from jaxmiss.models.hypothesis import TestResult, chi_squared_test
 from jaxmiss.models.mixed.grouped_fit import component_table
 from jaxmiss.models.result import status_label
+from jaxmiss.models.significance import TestResult, chi_squared_test
 from jaxmiss.models.trials.association import AssociationGrid, read_association, refit_over
 from jaxmiss.models.trials.joint import Joint
 from jaxmiss.report import figures, fit_plots

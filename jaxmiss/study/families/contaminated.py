@@ -14,7 +14,7 @@ from jaxmiss.kernels.estimands import Estimands, Estimates
 from jaxmiss.kernels.missing.deletion import listwise
 from jaxmiss.kernels.numerics import linalg, random
 from jaxmiss.kernels.numerics.links import Link
-from jaxmiss.models import mechanism
+from jaxmiss.models.gaps import mechanism
 from jaxmiss.study import schema
 from jaxmiss.study.method import Targets
 from jaxmiss.study.source import Source, column_names, covariance, decaying

@@ -16,7 +16,7 @@ from jaxmiss.errors import InputError, check_choice, listing
 from jaxmiss.kernels.estimands import Estimates
 from jaxmiss.kernels.numerics import linalg, random
 from jaxmiss.kernels.numerics.status import Status, require
-from jaxmiss.models import mechanism
+from jaxmiss.models.gaps import mechanism
 from jaxmiss.study import schema
 from jaxmiss.study.method import Targets
 from jaxmiss.study.source import Source, covariance, decaying

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError, listing
-from jaxmiss.models.congeniality import Scope
-from jaxmiss.models.imputations import LONG_COLUMNS, Imputations
+from jaxmiss.models.pooling.congeniality import Scope
+from jaxmiss.models.pooling.imputations import LONG_COLUMNS, Imputations
 from jaxmiss.report.document import Document
 from jaxmiss.tables.frames import as_frame, numbers
 

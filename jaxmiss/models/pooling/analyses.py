@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import FitWarning, InputError, check_choice, counted
-from jaxmiss.models import congeniality
-from jaxmiss.models.congeniality import Scope
 from jaxmiss.models.integrated import linear_form
-from jaxmiss.models.pool import pool_fits
-from jaxmiss.models.pooled import PooledFit
+from jaxmiss.models.pooling import congeniality
+from jaxmiss.models.pooling.congeniality import Scope
+from jaxmiss.models.pooling.fits import pool_fits
+from jaxmiss.models.pooling.pooled import PooledFit
 from jaxmiss.models.regression.fitting import linear, logistic
 from jaxmiss.models.regression.imputed import fit_imputations
 from jaxmiss.models.result import status_label, worst

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxmiss.errors import InputError, agreeing, listing, warn
 from jaxmiss.kernels.missing.ridge import Fitted
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models.normal_model import NormalData, ridge_note
+from jaxmiss.models.multivariate.normal_model import NormalData, ridge_note
 from jaxmiss.tables import frames
 from jaxmiss.tables.frames import Columns, as_frame, kind, select
 

@@ -8,10 +8,10 @@ from jaxmiss.batch.effort import call, is_small
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.missing import little
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models import moments
-from jaxmiss.models.hypothesis import TestResult
-from jaxmiss.models.normal_model import NormalData
+from jaxmiss.models.multivariate import moments
+from jaxmiss.models.multivariate.normal_model import NormalData
 from jaxmiss.models.result import status_label
+from jaxmiss.models.significance import TestResult
 from jaxmiss.tables.frames import Columns
 
 MAX_ITERATIONS = 10_000

@@ -11,10 +11,10 @@ from jaxmiss.batch.effort import call, is_small
 from jaxmiss.errors import check_integer, check_seed
 from jaxmiss.kernels.missing import augmentation
 from jaxmiss.kernels.missing.augmentation import MAX_SPACING
-from jaxmiss.models import moments
-from jaxmiss.models.congeniality import Scope
-from jaxmiss.models.filling import Task
-from jaxmiss.models.imputations import MAX_IMPUTATIONS, Imputations, check_draws
+from jaxmiss.models.multivariate import moments
+from jaxmiss.models.multivariate.filling import Task
+from jaxmiss.models.pooling.congeniality import Scope
+from jaxmiss.models.pooling.imputations import MAX_IMPUTATIONS, Imputations, check_draws
 from jaxmiss.models.result import status_label
 from jaxmiss.report.document import Document
 from jaxmiss.tables.frames import Columns, pad_rows

@@ -18,8 +18,8 @@ from jaxmiss.kernels.numerics.links import Link
 from jaxmiss.kernels.numerics.status import Status
 from jaxmiss.models.bootstrap import Resampler
 from jaxmiss.models.fit import MAX_ITERATIONS, EMFit, finite_trace, not_converged_note
-from jaxmiss.models.moments import MomentTerms, read
-from jaxmiss.models.normal_model import NormalData
+from jaxmiss.models.multivariate.moments import MomentTerms, read
+from jaxmiss.models.multivariate.normal_model import NormalData
 from jaxmiss.models.result import status_label
 from jaxmiss.report import figures, fit_plots
 from jaxmiss.tables.frames import Columns, as_frame, numbers, pad_rows, select

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import FitWarning, InputError, check_choice, counted, listing
-from jaxmiss.models import missingness
-from jaxmiss.models.hypothesis import TestResult
-from jaxmiss.models.little import little_test
+from jaxmiss.models.gaps import missingness
+from jaxmiss.models.gaps.little import little_test
 from jaxmiss.models.regression.encoding import MAX_LEVELS
 from jaxmiss.models.result import Result
+from jaxmiss.models.significance import TestResult
 from jaxmiss.report import gap_plots, text
 from jaxmiss.report.document import Document
 from jaxmiss.tables import frames

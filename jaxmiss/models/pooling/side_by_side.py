@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError
-from jaxmiss.models.analyses import REGRESSIONS, formula_columns, is_bayes, parsed
 from jaxmiss.models.chained.clusters import Clusters
 from jaxmiss.models.contrasts import odds_ratios
 from jaxmiss.models.fit import Fit
-from jaxmiss.models.pooled import PooledFit
+from jaxmiss.models.pooling.analyses import REGRESSIONS, formula_columns, is_bayes, parsed
+from jaxmiss.models.pooling.pooled import PooledFit
 from jaxmiss.models.result import Result
 from jaxmiss.report import imputation_plots
 from jaxmiss.report.document import Document

@@ -13,11 +13,11 @@ from jaxmiss.errors import InputError, agreeing, check_between, check_flag, chec
 from jaxmiss.kernels.em.normal import NormalEM, Ridge, normal_em, thin_columns
 from jaxmiss.kernels.missing.impute import regression_impute
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models import moments
 from jaxmiss.models.bootstrap import Resampler
 from jaxmiss.models.fit import MAX_ITERATIONS, EMFit, finite_trace, not_converged_note
-from jaxmiss.models.moments import MomentsFit, MomentTerms
-from jaxmiss.models.normal_model import SLIGHT_RIDGE, NormalData, ridge_note
+from jaxmiss.models.multivariate import moments
+from jaxmiss.models.multivariate.moments import MomentsFit, MomentTerms
+from jaxmiss.models.multivariate.normal_model import SLIGHT_RIDGE, NormalData, ridge_note
 from jaxmiss.models.result import status_label
 from jaxmiss.report import figures
 from jaxmiss.tables.frames import Columns, as_frame, numbers, pad_rows, select

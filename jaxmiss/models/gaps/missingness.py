@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.models.hypothesis import holm
+from jaxmiss.models.significance import holm
 from jaxmiss.tables import frames
 
 COLUMNS = ["strength", "direction", "rows", "statistic", "df", "p_value"]

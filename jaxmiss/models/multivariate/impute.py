@@ -15,8 +15,8 @@ from jaxmiss.kernels.em.normal import NormalEM
 from jaxmiss.kernels.missing.hot_deck import hot_deck_sources
 from jaxmiss.kernels.missing.impute import mean_impute, regression_impute
 from jaxmiss.kernels.missing.ridge import imputation_model
-from jaxmiss.models import moments
-from jaxmiss.models.filling import Task
+from jaxmiss.models.multivariate import moments
+from jaxmiss.models.multivariate.filling import Task
 from jaxmiss.models.result import status_label
 from jaxmiss.tables.frames import Columns, level_codes
 

@@ -13,10 +13,10 @@ from jaxmiss.errors import InputError, agreeing, listing
 from jaxmiss.kernels.missing import weighting
 from jaxmiss.kernels.missing.weighting import Weighted
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models import moments
 from jaxmiss.models.bootstrap import Resampler
-from jaxmiss.models.deletion import complete_rows
-from jaxmiss.models.moments import MomentsFit, MomentTerms
+from jaxmiss.models.multivariate import moments
+from jaxmiss.models.multivariate.deletion import complete_rows
+from jaxmiss.models.multivariate.moments import MomentsFit, MomentTerms
 from jaxmiss.models.result import status_label
 from jaxmiss.tables import frames
 from jaxmiss.tables.frames import Columns, as_frame, kind, pad_rows, select

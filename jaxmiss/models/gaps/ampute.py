@@ -10,7 +10,7 @@ import pandas as pd
 from jaxmiss.batch.effort import call, is_small
 from jaxmiss.errors import InputError, agreeing, check_seed
 from jaxmiss.kernels.missing import ampute as kernel
-from jaxmiss.models.mechanism import plan
+from jaxmiss.models.gaps.mechanism import plan
 from jaxmiss.tables.frames import Columns, as_frame, kind, level_codes, numbers, pad_rows, select
 
 

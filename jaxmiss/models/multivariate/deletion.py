@@ -14,9 +14,9 @@ from jaxmiss.kernels.missing import deletion
 from jaxmiss.kernels.missing.deletion import Moments
 from jaxmiss.kernels.numerics import gaussian
 from jaxmiss.kernels.numerics.status import Status
-from jaxmiss.models import moments
 from jaxmiss.models.bootstrap import Resampler
-from jaxmiss.models.moments import MomentsFit, MomentTerms
+from jaxmiss.models.multivariate import moments
+from jaxmiss.models.multivariate.moments import MomentsFit, MomentTerms
 from jaxmiss.models.result import status_label
 from jaxmiss.tables.frames import Columns, pad_rows
 

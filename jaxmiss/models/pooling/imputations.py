@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from jaxmiss.errors import InputError, counted, listing
-from jaxmiss.models import analyses
-from jaxmiss.models.congeniality import Scope
-from jaxmiss.models.pooled import PooledFit
+from jaxmiss.models.pooling import analyses
+from jaxmiss.models.pooling.congeniality import Scope
+from jaxmiss.models.pooling.pooled import PooledFit
+from jaxmiss.models.pooling.side_by_side import Comparison, compare
 from jaxmiss.models.result import Result
-from jaxmiss.models.side_by_side import Comparison, compare
 from jaxmiss.report import imputation_plots
 from jaxmiss.tables import frames
 from jaxmiss.tables.frames import Columns, select

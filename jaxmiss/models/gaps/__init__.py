@@ -1,0 +1,1 @@
+"""The gaps themselves: describing them, testing them, and making them on purpose."""

@@ -1,0 +1,1 @@
+"""Means and covariances of incomplete columns, and imputation under the normal model."""

@@ -1,0 +1,1 @@
+"""Multiple imputations of any origin: analysing each one, and pooling the fits."""
