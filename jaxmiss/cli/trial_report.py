@@ -9,11 +9,12 @@ import pandas as pd
 from jaxmiss.errors import InputError
 from jaxmiss.models.mixed.result import LinearMixedFit
 from jaxmiss.models.trials.events import WORDS
-from jaxmiss.models.trials.grid import Grid, quoted
+from jaxmiss.models.trials.grid import Grid
 from jaxmiss.models.trials.sensitivity import SensitivityFit
 from jaxmiss.report import figures, fit_plots
 from jaxmiss.report.document import Document
 from jaxmiss.tables import frames
+from jaxmiss.tables.formula.syntax import quoted
 
 
 def mmrm_formula(frame: pd.DataFrame, outcome: Any, subject: Any, visit: Any, arm: str, covariates: list[str]) -> str:

@@ -1,7 +1,6 @@
 """Comparing a regression with its submodels, which keep its rows and its model for the covariates."""
 
 import itertools
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,6 @@ from jaxmiss.models.regression.estimation import Estimation
 from jaxmiss.models.result import Result, status_label, worst
 from jaxmiss.models.significance import TestResult, chi_squared_test
 from jaxmiss.report.document import Document
-from jaxmiss.tables.formula.syntax import Term
 from jaxmiss.tables.frames import Columns, select
 
 EXHAUSTIVE_UP_TO = 10
@@ -76,17 +74,6 @@ def _search(count: int, valid: Callable[[frozenset[int]], bool], score: Callable
         best, previous = candidates[np.argmin(score(candidates))], best
 
 
-def _written(term: Term) -> str:
-    """A term as it must be typed in a formula."""
-
-    def typed(text: str, is_name: bool) -> str:
-        if is_name:
-            return text if text.replace(".", "_").isidentifier() else f"`{text}`"
-        return text if re.fullmatch(r"[\w.]+\([^()]*(\([^()]*\)[^()]*)*\)", text) else f"{{{text}}}"
-
-    return ":".join(typed(*factor) for factor in term)
-
-
 def select_terms(estimation: Estimation, criterion: str, always: Columns) -> Selection:
     _require_likelihood(estimation)
     check_choice("criterion", criterion, ("bic", "aic"))
@@ -121,10 +108,8 @@ def select_terms(estimation: Estimation, criterion: str, always: Columns) -> Sel
     ranked = sorted(rows, key=lambda subset: (rows[subset][0], len(subset)))
     if np.isinf(rows[ranked[0]][0]):
         raise InputError("None of the candidate models could be fitted.")
-    sides = [
-        " + ".join(["0"] * (() not in formula.terms) + [_written(terms[labels[j]]) for j in sorted(s)]) or "1"
-        for s in ranked
-    ]
+    typed = [":".join(factor.typed for factor in term) for term in terms.values()]
+    sides = [" + ".join(["0"] * (() not in formula.terms) + [typed[j] for j in sorted(s)]) or "1" for s in ranked]
     table = pd.DataFrame([rows[s] for s in ranked], sides, [criterion, "parameters", "conditional_llf", "status"])
     table.insert(1, "difference", table[criterion] - table[criterion].iloc[0])
     search = "An exhaustive" if len(labels) <= EXHAUSTIVE_UP_TO else "A stepwise"

@@ -62,10 +62,6 @@ def padded(values: np.ndarray, size: int = 0) -> np.ndarray:
     return result
 
 
-def quoted(name: str) -> str:
-    return name if name.isidentifier() else f"`{name}`"
-
-
 class Grid:
     """`y` (L, N) holds the outcomes, and `row` the place in `frame` of each cell, or -1.
 
@@ -214,8 +210,5 @@ class Grid:
         """The formula's terms, without their factors that change within subjects or use the columns `skip`."""
         names = {name for name in formula.covariates if name not in skip and self.column(name)[2]}
         constant = {factor for factor, node in formula.factors.items() if names.issuperset(node.columns)}
-        terms = (
-            ":".join(quoted(factor.text) if factor.is_name else factor.text for factor in term if factor in constant)
-            for term in formula.terms
-        )
+        terms = (":".join(factor.typed for factor in term if factor in constant) for term in formula.terms)
         return [term for term in dict.fromkeys(terms) if term]

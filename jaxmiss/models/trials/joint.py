@@ -20,7 +20,7 @@ from jaxmiss.models.bootstrap import Resampler
 from jaxmiss.models.mixed.dataset import Dataset
 from jaxmiss.models.mixed.problem import Problem
 from jaxmiss.models.regression.response import encode_response
-from jaxmiss.models.trials.grid import Grid, padded, quoted
+from jaxmiss.models.trials.grid import Grid, padded
 from jaxmiss.tables.formula.grouped import GroupedFormula, grouped_formula
 from jaxmiss.tables.formula.model_frame import Binder, Formula, bind, independent
 from jaxmiss.tables.frames import with_text_names
@@ -73,9 +73,7 @@ class Joint:
         if not isinstance(dropout, str) or "~" in dropout.strip()[1:]:
             raise InputError(f"dropout lists the hazard's covariates, such as 'arm + age' or '1'; got {dropout!r}.")
         self.dropout, self.nodes = dropout.strip().removeprefix("~").strip() or "1", nodes
-        response = formula.fixed.response_text
-        response = quoted(response) if formula.fixed.response.kind == "column" else response
-        hazard = Formula(f"{response} ~ {self.dropout}", frame, aside=[*subject, visit])
+        hazard = Formula(f"{formula.fixed.typed_response} ~ {self.dropout}", frame, aside=[*subject, visit])
         self.grid = grid = Grid(frame, y, subject, visit, [*formula.covariates, *hazard.covariates])
         placed = np.zeros(len(y), bool)
         placed[grid.row[grid.seen]] = True

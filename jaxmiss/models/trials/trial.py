@@ -8,7 +8,8 @@ import pandas as pd
 from jaxmiss.errors import InputError, check_choice
 from jaxmiss.models.mixed.result import LinearMixedFit
 from jaxmiss.models.trials.dropout import arms_of
-from jaxmiss.models.trials.grid import Grid, position, quoted, spread
+from jaxmiss.models.trials.grid import Grid, position, spread
+from jaxmiss.tables.formula.syntax import quoted
 from jaxmiss.tables.frames import with_text_names
 
 MAX_CELLS = 100_000_000
@@ -79,6 +80,5 @@ class Trial:
         """The response on the arm, as a factor, and on the MMRM's baseline covariates."""
         fixed, arm = self.formula.fixed, quoted(self.arm)
         numbered = self.arms.dtype.kind in "fiu" and self.arms.tolist() != [0, 1]
-        response = quoted(fixed.response_text) if fixed.response.kind == "column" else fixed.response_text
         terms = [f"C({arm})" if numbered else arm, *self.grid.baseline_terms(fixed, self.by_arm)]
-        return f"{response} ~ {' + '.join(terms)}"
+        return f"{fixed.typed_response} ~ {' + '.join(terms)}"

@@ -38,6 +38,7 @@ class Formula:
         names = tuple(map(str, frame.columns))
         response, self.terms = syntax.parse(text, tuple(name for name in names if name not in aside))
         self.text, self.response_text, self.response = text, response.text, compile_factor(response, names)
+        self.typed_response = response.typed
         self.factors = {factor: compile_factor(factor, names) for factor in itertools.chain(*self.terms)}
         self.covariates = list(dict.fromkeys(name for node in self.factors.values() for name in node.columns))
         if both := [name for name in self.response.columns if name in self.covariates]:

@@ -3,6 +3,7 @@
 It never evaluates a user's expression. It sees only the formula's text, placeholder columns and plain arrays.
 """
 
+import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,9 +17,22 @@ MAX_TERMS = 5000
 MAX_ORDER = 8
 
 
+def quoted(name: str) -> str:
+    """A column's name as it can stand anywhere in a formula."""
+    return name if name.isidentifier() else f"`{name}`"
+
+
 class Factor(NamedTuple):
     text: str
     is_name: bool  # a column's name as it stands, not an expression
+
+    @property
+    def typed(self) -> str:
+        """As it must be typed in a formula."""
+        if self.is_name:
+            return self.text if re.fullmatch(r"[A-Za-z][\w.]*", self.text) else quoted(self.text)
+        is_call = re.fullmatch(r"[\w.]+\([^()]*(\([^()]*\)[^()]*)*\)", self.text)
+        return self.text if is_call else f"{{{self.text}}}"
 
 
 Term = tuple[Factor, ...]  # empty for the intercept
