@@ -17,6 +17,19 @@ Kind = Literal["number", "category", "other"]
 Columns = Hashable | Iterable[Hashable] | None
 
 
+class Picked:
+    """Some columns in place of their frame, whose every lookup builds a Series: a third of a small fit's time."""
+
+    def __init__(self, columns: dict[str, pd.Series], index: pd.Index) -> None:
+        self.columns, self.index = columns, index
+
+    def __getitem__(self, name: str) -> pd.Series:
+        return self.columns[name]
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+
 def as_frame(data: Any) -> pd.DataFrame:
     """A pandas, Polars or Arrow table, a series, a dict of columns or an array as a pandas frame."""
     if isinstance(data, pd.DataFrame):

@@ -34,6 +34,8 @@ def backward(linked: Any, links: Any, xp: Any = jnp) -> Any:
 
 def interval(value: Any, half_width: Any, links: Any, xp: Any = jnp) -> tuple[Any, Any]:
     """The interval that is symmetric on the link's scale and `half_width` wide by the delta method."""
+    if links is Link.IDENTITY:
+        return value - half_width, value + half_width
     linked, slope = forward(value, links, xp)
     low, high = (backward(linked + sign * half_width * slope, links, xp) for sign in (-1, 1))
     return xp.where(half_width == 0, value, low), xp.where(half_width == 0, value, high)

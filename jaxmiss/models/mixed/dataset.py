@@ -53,7 +53,8 @@ class Dataset:
         take = slice(None) if self.used.all() else np.flatnonzero(self.used)
         self.y, self.weight = y[take], None if weight is None else weight[take]
         self.n = len(self.y)
-        rows = pd.DataFrame({name: values[take] for name, values in self._given.items()}, self.index[take], copy=False)
+        index, given = self.index[take], self._given.items()
+        rows = frames.Picked({name: pd.Series(v[take], index, v.dtype, name, copy=False) for name, v in given}, index)
         self.coder = Coder(rows, formula.covariates)
         self.values = self.coder(rows, formula.covariates)
         binder = Binder(self.coder, self.values, {name: values.dtype for name, values in self._given.items()})

@@ -1,6 +1,7 @@
 """Rows in the order given, arranged as the mixed kernels' blocks."""
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +49,12 @@ def rounded(count: int, smallest: int, steps: int) -> int:
     """`count` rounded up to one of `steps` sizes per doubling, so that similar data share compiled code."""
     step = max(smallest, (1 << count.bit_length() - 1) // steps)
     return -(-count // step) * step
+
+
+@lru_cache(maxsize=256)
+def _shared(model: Model) -> Model:
+    """The first of equal models, whose cached properties are then worked out once."""
+    return model
 
 
 def _zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -176,6 +183,6 @@ def arrange(arrays: Arrays) -> Layout:
         columns = np.vstack([s.start + t.groups * np.arange(t.q)[:, None] + arrays.codes[j] for j, t, s in spans])
         if sparse := _cells(model, block, columns):
             rows = rows._replace(cells=sparse[1]._replace(of_entry=laid(sparse[0])))
-    layout = Layout(model, rows, order, place, homes)
+    layout = Layout(_shared(model), rows, order, place, homes)
     _check_size(layout)
     return layout

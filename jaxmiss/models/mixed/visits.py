@@ -116,7 +116,9 @@ class Visits:
         repeated = pd.Index(self.subjects.codes * self.visits.count + self.visits.codes).duplicated()
         if repeated.any():
             columns = [*self.term.subject, self.term.visit]
-            pairs = frame.loc[repeated, list(dict.fromkeys(columns))].drop_duplicates().astype(object)
+            pairs = (
+                pd.DataFrame({name: frame[name].array[repeated] for name in columns}).drop_duplicates().astype(object)
+            )
             raise InputError(
                 f"The same {self.subjects.name!r} has the same {self.term.visit!r} twice: "
                 f"{listing(map(tuple, pairs.to_numpy().tolist()), 5)}. If identifiers repeat across sites, write "

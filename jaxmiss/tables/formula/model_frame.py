@@ -63,7 +63,8 @@ class Coder:
 
     def __call__(self, frame: pd.DataFrame, names: list[str]) -> dict[str, np.ndarray]:
         """Floats, with NaN in the gaps."""
-        frames.select(frame.columns.tolist(), names or None)
+        if not all(name in frame.columns for name in names):
+            frames.select(frame.columns, names)
         numeric: list[Hashable] = [name for name in names if name not in self.levels]
         columns = dict(zip(map(str, numeric), frames.numbers(frame, numeric).T, strict=True))
         for name in names:
@@ -95,11 +96,14 @@ class Binder:
     @classmethod
     def of(cls, frame: pd.DataFrame, names: list[str]) -> "Binder":
         """For the columns `names`, with the levels that they have in `frame`."""
-        coder = Coder(frame, names)
-        return cls(coder, coder(frame, names), frame.dtypes)
+        picked = frames.Picked({name: frame[name] for name in names}, frame.index)
+        coder = Coder(picked, names)
+        return cls(coder, coder(picked, names), {name: picked[name].dtype for name in names})
 
     def observed(self, node: Node, text: str) -> np.ndarray:
         """The node's values in the rows that have all its columns, which must be finite."""
+        if node.kind == "column" and not np.isnan(self.columns[node.value]).any():
+            return self.columns[node.value]
         seen = np.all([~np.isnan(self.columns[name]) for name in node.columns], axis=0)
         take = slice(None) if seen.all() else seen
         with np.errstate(all="ignore"):
