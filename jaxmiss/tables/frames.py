@@ -142,11 +142,25 @@ def level_codes(column: pd.Series) -> tuple[np.ndarray, int]:
     return codes, len(levels)
 
 
-def _codes_like(column: pd.Series, like: pd.Series) -> tuple[np.ndarray, int]:
-    """`level_codes` by the levels of another column. A level that it lacks counts as a gap."""
-    known = {level: j for j, level in enumerate(pd.factorize(like, sort=True)[1])}
-    codes, found = pd.factorize(column)
-    return np.array([*(known.get(level, -1) for level in found), -1])[codes], len(known)
+def codes_among(column: pd.Series, levels: Iterable[Any]) -> tuple[np.ndarray, list[Any]]:
+    """Each value's place among `levels`, NaN for a gap or another value; and those other values."""
+    (codes, found), known = pd.factorize(column.array), {level: j for j, level in enumerate(levels)}
+    places = np.array([*(known.get(level, np.nan) for level in found.tolist()), np.nan])
+    return places[codes], [level for level in found.tolist() if level not in known]
+
+
+def with_numbers(column: pd.Series, rows: np.ndarray, numbers: Any, whole: bool = False) -> Any:
+    """`column` with `numbers` in the `rows` marked. It keeps its dtype if that can hold them, as integers can if they
+    are all `whole`.
+    """
+    dtype = column.dtype
+    if not (dtype.kind == "f" or dtype == np.dtype(object) or (dtype.kind in "iub" and whole)):
+        if dtype.kind in "iu" and (column.abs() >= 2**53).any():
+            raise InputError(f"Column {column.name!r} has integers too large for floats. Leave it out with `columns`.")
+        column = column.astype("Float64" if dtype.kind in "iub" else float)
+    result = column.array.copy()
+    result[rows] = pd.Series(np.broadcast_to(numbers, rows.sum())).astype(column.dtype).array
+    return result
 
 
 def predictors(
@@ -154,23 +168,20 @@ def predictors(
 ) -> tuple[np.ndarray, list[Hashable]]:
     """Numbers as they are and categories as indicators, NaN in the gaps, with the name behind each column.
 
-    With `like`, the categories and their levels are that frame's.
+    With `like`, the categories and their levels are that frame's, and any other level is a gap.
     """
-    categories = {
-        name: level_codes(frame[name]) if like is None else _codes_like(frame[name], like[name])
-        for name in names
-        if kind((frame if like is None else like)[name]) == "category"
-    }
-    widths = {name: max(1, categories[name][1] - 1) if name in categories else 1 for name in names}
+    like = frame if like is None else like
+    levels = {name: pd.factorize(like[name], sort=True)[1].tolist() for name in names if kind(like[name]) == "category"}
+    widths = {name: max(1, len(levels[name]) - 1) if name in levels else 1 for name in names}
     if sum(widths.values()) > limit:
         widest = max(widths, key=widths.__getitem__)
         cause = f", of which {widest!r} makes {widths[widest]} with its levels" if widths[widest] > 1 else ""
         raise InputError(f"The model has {sum(widths.values())} columns{cause}; the limit is {limit}. Choose fewer.")
     parts = [np.empty((len(frame), 0))]
     for name in names:
-        if name in categories:
-            codes = categories[name][0][:, None]
-            parts.append(np.where(codes < 0, np.nan, codes == 1 + np.arange(widths[name])))
+        if name in levels:
+            codes = codes_among(frame[name], levels[name])[0][:, None]
+            parts.append(np.where(np.isnan(codes), np.nan, codes == 1 + np.arange(widths[name])))
         else:
             parts.append(numbers(frame, [name]))
     return np.hstack(parts), [name for name in names for _ in range(widths[name])]

@@ -89,7 +89,7 @@ def test_hot_deck_spreads_over_a_class_and_fills_categories():
     assert filled["value"][::2].nunique() > 50
     gappy = data.assign(group=data["group"].mask(data.index % 7 == 0))
     pd.testing.assert_series_equal(jm.impute(gappy, "hot_deck")["group"], data["group"])
-    with pytest.raises(jm.InputError, match="'group' have gaps.*hot_deck"):
+    with pytest.raises(jm.InputError, match="'group' has gaps.*hot_deck"):
         jm.impute(gappy, "regression")
 
 

@@ -166,6 +166,14 @@ def test_comparison(data):
         fits[0].lr_test(jm.lmm(fits[1].formula, data.dropna().iloc[1:]))
 
 
+def test_effects_of_subgroups_are_nested_in_a_covariance_between_them(data):
+    data["late"] = data["visit"] > 1
+    small, large = (jm.lmm(f"y ~ t*season + x + {terms}", data) for terms in ("(1 | id/late)", "(late | id)"))
+    test = small.lr_test(large)
+    assert (test.df, test.pvalue) == pytest.approx((1, stats.chi2.sf(2 * (large.llf - small.llf), 1)))
+    assert small.lr_test(jm.lmm(REPEATED, data)).df == 7
+
+
 def test_means_and_type_three_tests_ignore_the_coding(data):
     fit = jm.lmm("y ~ arm*season + x + (t | id)", data)
     recoded = jm.lmm("y ~ arm*C(season, contr.sum) + x + (t | id)", data)

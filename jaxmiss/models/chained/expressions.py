@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.missing.chained.plan import Column, Expression, Outcome
-from jaxmiss.models.chained.variables import Variable, with_numbers
+from jaxmiss.models.chained.variables import Variable
 from jaxmiss.models.regression.scales import Scale, choose_scale
 from jaxmiss.tables import frames
 from jaxmiss.tables.formula.design import Design, evaluate
@@ -58,7 +58,7 @@ def with_derived(frame: pd.DataFrame, name: Hashable, computed: Computed, check:
             f"{given[row]:g}, and the expression gives {values[row]:g}. Check the units."
         )
     found = np.isnan(given) & ~np.isnan(values)
-    frame[name] = with_numbers(frame[name], found, values[found], not (values[found] % 1).any())
+    frame[name] = frames.with_numbers(frame[name], found, values[found], not (values[found] % 1).any())
     return frame
 
 

@@ -42,19 +42,16 @@ class Variable:
                     f"Column {self.name!r} has values of which the analysis cannot take the {self.scale.kind}."
                 )
             return values
-        own, distinct = pd.factorize(frame[self.name])
-        codes = pd.Index(self.levels.tolist(), dtype=object).get_indexer(distinct.astype(object))
-        if (codes < 0).any():
-            raise InputError(
-                f"Column {self.name!r} has {listing(distinct[codes < 0].tolist())}, which the imputer never saw."
-            )
-        return np.r_[codes, np.nan][own]
+        codes, unseen = frames.codes_among(frame[self.name], self.levels.tolist())
+        if unseen:
+            raise InputError(f"Column {self.name!r} has {listing(unseen)}, which the imputer never saw.")
+        return codes
 
     def decode(self, column: pd.Series, drawn: np.ndarray, whole: bool) -> Any:
         """`column` with `drawn` in its gaps. Integers stay integers if every imputation drew `whole` numbers."""
         gaps = column.isna().to_numpy()
         if self.levels is None:
-            return with_numbers(column, gaps, self.scale.backward(drawn, np), whole)
+            return frames.with_numbers(column, gaps, self.scale.backward(drawn, np), whole)
         if column.dtype != self.levels.dtype:  # as in new rows, where a column of nothing but gaps is a float
             codes = self.encode(column.to_frame(self.name))
             codes[gaps] = drawn
@@ -62,16 +59,6 @@ class Variable:
         result = column.array.copy()
         result[gaps] = self.levels.array.take(drawn.astype(int))
         return result
-
-
-def with_numbers(column: pd.Series, rows: np.ndarray, numbers: np.ndarray, whole: bool) -> Any:
-    """`column` with `numbers` in `rows`. It keeps its dtype if that can hold them."""
-    dtype = column.dtype
-    if not (dtype.kind == "f" or dtype == np.dtype(object) or (dtype.kind in "iub" and whole)):
-        column = column.astype("Float64" if dtype.kind in "iub" else float)
-    result = column.array.copy()
-    result[rows] = pd.Series(numbers).astype(column.dtype).array
-    return result
 
 
 def levels_of(column: pd.Series) -> pd.Series:

@@ -16,8 +16,9 @@ from jaxmiss.models.mixed.result import LinearMixedFit
 from jaxmiss.models.result import Result, status_label
 from jaxmiss.models.significance import TestResult
 from jaxmiss.report.document import Document
-from jaxmiss.tables.formula.grouped import parents
+from jaxmiss.tables.formula.grouped import Grouping, parents
 
+MOST_SIDES = 50
 SPECIAL_CASES = {
     "us": ("cs", "csh", "ar1", "ar1h", "toep", "toeph", "ad", "adh", "sp_exp"),
     "csh": ("cs",),
@@ -53,6 +54,18 @@ def _same_fixed(first: Problem, second: Problem) -> bool:
     return nested and len(first.arrays.x) == len(second.arrays.x) and bool(np.isclose(*sizes))
 
 
+def _regrouped(grouping: Grouping, z: np.ndarray, codes: np.ndarray, large: Problem) -> tuple[np.ndarray, np.ndarray]:
+    """A term of `id:side` as one of `id` with its effects for each side, if `large` has only the latter groups."""
+    theirs = large.data.groupings.values()
+    outer = next((other for other in theirs if set(other.factors) < set(grouping.factors)), None)
+    if outer is None or any(same_groups(grouping.codes, other.codes) for other in theirs):
+        return z, codes
+    side, sides = pd.factorize(grouping.levels.droplevel(list(outer.factors)))
+    if len(sides) > MOST_SIDES:
+        return z, codes
+    return np.vstack([z * (side[codes] == j) for j in range(len(sides))]), np.resize(outer.codes, len(codes))
+
+
 def _covariance_nested(small: Problem, large: Problem) -> tuple[bool, int]:
     """Whether the first covariance is a special case of the second, and how many variances that sets to zero."""
     own, other, zeros = small.arrays.schedule, large.arrays.schedule, sum(map(len, large.arrays.z))
@@ -65,7 +78,8 @@ def _covariance_nested(small: Problem, large: Problem) -> tuple[bool, int]:
         )
         if not np.array_equal(*visits) or not (kinds[0] == kinds[1] or kinds[0] in SPECIAL_CASES.get(kinds[1], ())):
             return False, 0
-    for z, codes in zip(small.arrays.z, small.arrays.codes, strict=True):
+    for term, *given in zip(small.data.terms, small.arrays.z, small.arrays.codes, strict=True):
+        z, codes = _regrouped(term.grouping, given[0], given[1], large)
         terms = zip(large.arrays.z, large.arrays.codes, strict=True)
         if any(same_groups(codes, theirs) and spans(wider, z) for wider, theirs in terms):
             zeros -= len(z)
@@ -76,7 +90,7 @@ def _covariance_nested(small: Problem, large: Problem) -> tuple[bool, int]:
                 return False, 0
         elif own is not None or other.structure.family not in ("cs", "toep") or np.ptp(z, axis=1).max() > 1e-9:
             return False, 0
-    return True, zeros + (own is None and other is not None and other.structure.kind == "sp_exp")
+    return True, max(zeros, 0) + (own is None and other is not None and other.structure.kind == "sp_exp")
 
 
 def _nested(small: GroupedFit, large: GroupedFit) -> int | None:

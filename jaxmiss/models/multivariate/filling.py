@@ -87,12 +87,6 @@ class Task(NamedTuple):
 
     def with_numbers(self, target: int, numbers: np.ndarray | float) -> Any:
         """A column with `numbers` in its gaps. It keeps a floating dtype, and otherwise becomes one."""
-        values, dtype = self.values[:, target].copy(), self.frame[self.sources[target]].dtype
-        values[self.gaps(target)] = numbers
-        if dtype.kind in "iu" and np.abs(values).max() >= 2**53:
-            raise InputError(
-                f"Column {self.sources[target]!r} has integers too large for floats. Leave it out with `columns`."
-            )
-        if dtype.kind != "f":
-            dtype = "Float64" if dtype.kind in "iu" else float
-        return pd.Series(values).astype(dtype).array
+        column, values = self.frame[self.sources[target]], self.values[:, target]
+        column = column if column.dtype.kind in "fiu" else pd.Series(values)
+        return frames.with_numbers(column, np.isnan(values), numbers)

@@ -69,11 +69,9 @@ class Coder:
         columns = dict(zip(map(str, numeric), frames.numbers(frame, numeric).T, strict=True))
         for name in names:
             if name in self.levels:
-                codes, found = pd.factorize(frame[name].array)
-                known, found = {level: j for j, level in enumerate(self.levels[name])}, found.tolist()
-                if unseen := [level for level in found if level not in known]:
+                columns[name], unseen = frames.codes_among(frame[name], self.levels[name])
+                if unseen:
                     raise InputError(f"Column {name!r} has the level {unseen[0]!r}, which the fit never saw.")
-                columns[name] = np.array([*map(known.get, found), np.nan])[codes]
         return columns
 
 
