@@ -34,3 +34,9 @@ def test_the_command_installs_the_extra(extra, module, feature, monkeypatch):
     with pytest.raises(jm.InputError, match=f"extra '{extra}'") as caught:
         feature()
     assert sorted(shlex.split(str(caught.value).partition("pip install ")[2])) == sorted(EXTRAS[extra])
+
+
+def test_help_needs_no_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    monkeypatch.delitem(sys.modules, "jaxmiss")
+    assert set(dir(jm)) - set(dir(importlib.import_module("jaxmiss"))) == {"LogisticClassifier"}

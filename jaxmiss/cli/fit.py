@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MODELS = ("linear", "logistic", "lmm", "glmm", "bayes")
+SHOWN_COLUMNS = 8
 NO_VALID_FIT = 3  # the exit status
 
 
@@ -42,6 +43,11 @@ def _level(frame: "pd.DataFrame", column: str, text: str) -> Any:
     """A level as its column holds it, which may be text that reads as a number."""
     levels = frame[column].dropna().unique().tolist() if column in frame else []
     return next((level for level in levels if str(level) == text), _value(text))
+
+
+def _identified(outliers: "pd.DataFrame", frame: "pd.DataFrame") -> "pd.DataFrame":
+    """With the first columns of their rows, by which to find them in the file."""
+    return outliers.join(frame.iloc[:, :SHOWN_COLUMNS], rsuffix="_in_file") if frame.index.is_unique else outliers
 
 
 def fit(
@@ -117,6 +123,7 @@ def fit(
             result = (imputations.compare if compare else imputations.fit)(function, formula, **options)
     document = document_of(result, output.form)
     tables, notes = document.tables, [*document.notes, *frame.attrs["notes"]]
+    tables = {title: _identified(t, frame) if "outlier_probability" in t else t for title, t in tables.items()}
     if means is not None:
         level = None if reference is None else _level(frame, means, reference)
         added = {

@@ -52,9 +52,10 @@ def _delta(text: str) -> float | str:
 
 
 def _write_long(imputations: "Imputations", out: Path) -> list[str]:
-    """Write one imputation at a time. Returns notes on what the format could not keep."""
+    """Write one imputation at a time. Returns notes on what a text file needed."""
     from jaxmiss.report import spreadsheet
     from jaxmiss.report.progress import progress_bar
+    from jaxmiss.tables import levels
 
     count, data = len(imputations) + 1, imputations._incomplete
     with atomic(out) as file, progress_bar("Writing", count, 0, count * data.size > LONG_WRITE) as advance:
@@ -63,12 +64,16 @@ def _write_long(imputations: "Imputations", out: Path) -> list[str]:
             spreadsheet.write_parquet(parts, file)
             return []
         spreadsheet.write_csv(parts, file, "\t" if out.suffix.lower() == ".tsv" else ",")
-    notes = {
-        "In {}, text that a spreadsheet would run got a leading apostrophe.": spreadsheet.marked_columns(data),
-        "A text file keeps neither the order of the levels of {}, nor that numbers among them are levels: give "
-        "`jaxmiss fit` --ordered or --category for them.": list(data.select_dtypes("category")),
-    }
-    return [f"{note.format(listing(names))} Parquet has no such loss." for note, names in notes.items() if names]
+        notes, beside = [], levels.companion(out)
+        if content := levels.encoded(data, spreadsheet.inert):
+            with atomic(beside) as other:
+                other.write(content)
+            notes.append(f"{beside.name} holds the columns' levels, in order. Keep it beside {out.name}.")
+        else:
+            beside.unlink(missing_ok=True)
+    if names := spreadsheet.marked_columns(data):
+        notes.append(f"In {listing(names)}, text that a spreadsheet would run got a leading apostrophe.")
+    return notes
 
 
 def impute(
@@ -106,9 +111,11 @@ def impute(
           --ordered pain=none,mild,severe --derive 'bmi=weight/height**2'
     """
     from jaxmiss.models.pooling.imputations import refuse_long
+    from jaxmiss.tables.levels import companion
 
     jaxmiss.use_device(device)
-    check_writable(out, force, source.paths)
+    for path in (out, companion(out)):
+        check_writable(path, force, source.paths)
     output = Output(report, form, force, source.paths)
     if out.suffix.lower() not in ENDINGS or (report and report.resolve() == out.resolve()):
         raise InputError(f"--out must end in one of {listing(ENDINGS)}, and differ from --report.")

@@ -61,7 +61,8 @@ def outliers(ax: Any, chance: pd.Series) -> None:
     _points(ax, shown, values[shown], values[shown])
     if len(likely := np.flatnonzero(values > 0.9)) <= 12:
         for turn, row in enumerate(likely):
-            place = {"xytext": (0, -11 if turn % 2 else 4), "textcoords": "offset points", "ha": "center"}
+            crowd = (row - likely[:turn] < len(values) / 12).sum()  # labels of nearby rows are stacked
+            place = {"xytext": (0, -11 - 9 * crowd), "textcoords": "offset points", "ha": "center"}
             ax.annotate(literal(chance.index[row], 16), (row, values[row]), fontsize=7, **place)
     ax.set(xlabel="Row", ylabel="Outlier probability", ylim=(-0.03, 1.08))
 

@@ -7,6 +7,7 @@ from jaxmiss.report.text import printable
 
 Panel = Callable[[Any], None]  # draws on the axes that it is given
 INK, ACCENT = "#0072b2", "#d55e00"
+COLOURS = (INK, ACCENT, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c564b", "#999999", "#7f3fbf")
 # Of Japanese, Chinese and Korean, which matplotlib's own font lacks.
 FALLBACKS = (
     "Noto Sans CJK JP", "Noto Sans CJK SC", "Source Han Sans", "Hiragino Sans", "PingFang SC", "Yu Gothic", "Meiryo",
@@ -44,6 +45,7 @@ def figure(title: str, panels: Iterable[Panel], height: float = 4.0, width: floa
     for place, panel in enumerate(panels, 1):
         ax = result.add_subplot(rows, columns, place)
         ax.spines[["top", "right"]].set_visible(False)
+        ax.set_prop_cycle(color=COLOURS)
         panel(ax)
     result.suptitle(literal(title), wrap=True)
     return with_fallback_fonts(result)

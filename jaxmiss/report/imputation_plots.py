@@ -113,9 +113,11 @@ def _analyses(ax: Any, tables: dict[str, pd.DataFrame], terms: list[str], ratios
         ax.plot(values[0], y, marker, color=colour, markersize=5, label=label)
     if ratios:
         ax.set_xscale("log")
-        if np.diff(np.log10(ax.get_xlim()))[0] < 3:
-            narrow = np.diff(np.log10(ax.get_xlim()))[0] < 0.8
-            ax.xaxis.set_major_locator(ticker.MaxNLocator(6) if narrow else ticker.LogLocator(subs=(1, 2, 5)))
+        ax.update_datalim([(1, 0)])
+        ax.autoscale_view()
+        if (decades := np.diff(np.log10(ax.get_xlim()))[0]) < 3:
+            even = ticker.MaxNLocator(6, steps=[1, 2, 5, 10])  # these steps put a tick at 1
+            ax.xaxis.set_major_locator(even if decades < 0.8 else ticker.LogLocator(subs=(1, 2, 5)))
         ax.xaxis.set(major_formatter=ticker.FormatStrFormatter("%g"), minor_formatter=ticker.NullFormatter())
     ax.axvline(float(ratios), color="0.4", linewidth=0.8)
     ax.set_yticks(place, [literal(term, LONGEST_TERM) for term in shown])

@@ -10,7 +10,7 @@ import pandas as pd
 _FORMULA = re.compile(r"\s*(?![-+/ ]*$|[-+][\d.]+$)[-+=@]")
 
 
-def _inert(cell: Any) -> Any:
+def inert(cell: Any) -> Any:
     """Text that a spreadsheet would run as a formula, behind the apostrophe that marks it as text."""
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
@@ -19,19 +19,19 @@ def _formulas(column: pd.Series) -> bool:
     if column.dtype.kind not in "OU":
         return False
     cells = column.astype("string")
-    return any(_inert(cell) is not cell for cell in cells[cells.str.contains("^[^0-9A-Za-z]", na=False)].unique())
+    return any(inert(cell) is not cell for cell in cells[cells.str.contains("^[^0-9A-Za-z]", na=False)].unique())
 
 
 def marked_columns(table: pd.DataFrame) -> list[Hashable]:
     """The columns whose name or text gets an apostrophe in CSV."""
-    return [name for name, column in table.items() if _inert(name) is not name or _formulas(column)]
+    return [name for name, column in table.items() if inert(name) is not name or _formulas(column)]
 
 
 def _safe(table: pd.DataFrame) -> pd.DataFrame:
-    table = table.rename(columns=_inert)
+    table = table.rename(columns=inert)
     for j, (_, column) in enumerate(table.items()):
         if _formulas(column):
-            table.isetitem(j, column.astype(object).map(_inert))
+            table.isetitem(j, column.astype(object).map(inert))
     return table
 
 
@@ -39,12 +39,14 @@ def unmarked(table: pd.DataFrame) -> pd.DataFrame:
     """A table read from CSV, without the apostrophes that writing it added."""
 
     def plain(cell: Any) -> Any:
-        return cell[1:] if isinstance(cell, str) and cell != cell[1:] and _inert(cell[1:]) == cell else cell
+        return cell[1:] if isinstance(cell, str) and cell != cell[1:] and inert(cell[1:]) == cell else cell
 
     table = table.rename(columns=plain)
     for name, column in table.select_dtypes("string").items():
         if column.str.startswith("'").any():
             table[name] = column.map(plain).astype(column.dtype)
+    for name, column in table.select_dtypes("category").items():
+        table[name] = column.cat.rename_categories(plain)
     return table
 
 

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.report.figures import ACCENT, INK, literal
+from jaxmiss.report.figures import COLOURS, literal
 
-COLOURS = (INK, ACCENT, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 MOST_TICKS = 12
 
 

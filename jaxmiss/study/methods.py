@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from pydantic import Field
 
-from jaxmiss.kernels.em.normal import NormalEM, normal_em
+from jaxmiss.kernels.em.normal import NormalEM, Ridge, normal_em
 from jaxmiss.kernels.estimands import Estimates, pooled
 from jaxmiss.kernels.missing import weighting
 from jaxmiss.kernels.missing.augmentation import multiple_impute
@@ -16,6 +16,9 @@ from jaxmiss.kernels.missing.deletion import pairwise
 from jaxmiss.kernels.missing.hot_deck import hot_deck
 from jaxmiss.kernels.missing.impute import mean_impute, regression_impute
 from jaxmiss.kernels.missing.ridge import imputation_model
+from jaxmiss.kernels.numerics import linalg
+from jaxmiss.kernels.numerics.scaling import standardise
+from jaxmiss.kernels.numerics.status import Status, require
 from jaxmiss.study.chained_method import Mice
 from jaxmiss.study.families.contaminated_methods import Bayes, BayesMode
 from jaxmiss.study.families.generalised import Generalised
@@ -125,8 +128,16 @@ class EM(Method):
     max_iterations: Annotated[int, Field(ge=1, le=100_000)] = 1000
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
-        em = normal_em(sample.observed, design.incomplete, **self.model_dump())
-        return design.moments.delta(em.mean, em.cov, em.cov_params, jnp.inf, em.status)
+        # A constant column is uncorrelated with the others, so a ridge on it alone leaves their fit as it is.
+        varies = standardise(sample.observed.T)[1].varies
+        ridge = Ridge(jnp.where(varies.all(), 0.0, 1e-30), jnp.where(varies, 0.0, 1e30 * design.n))
+        em = normal_em(sample.observed, design.incomplete, ridge=ridge, **self.model_dump())
+        identified = (em.pairs > 0).all() & (jnp.diagonal(em.pairs) > 1).all()
+        status = require(identified, Status.NOT_IDENTIFIED, require(varies.all(), Status.BOUNDARY, em.status))
+        both = jnp.outer(varies, varies)
+        free = jnp.concatenate([varies, linalg.vech(both)])
+        cov_params = None if em.cov_params is None else em.cov_params * jnp.outer(free, free)
+        return design.moments.delta(em.mean, em.cov * both, cov_params, jnp.inf, status)
 
     def cells(self, design: Design) -> int:
         return super().cells(design) + 6 * self.standard_errors * design.parameters**2

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from jaxmiss.errors import InputError, check_choice, check_integer, listing
-from jaxmiss.tables import delimited, typed_files
+from jaxmiss.tables import delimited, levels, typed_files
 from jaxmiss.tables.cells import Marks
 from jaxmiss.tables.column_types import code_notes, shown_type
 from jaxmiss.tables.frames import as_frame, select
@@ -50,20 +50,12 @@ def _read(path: Path, given: dict[str, Any], missing: Marks, text: Iterable[str]
     return frame
 
 
-def _in_order(column: pd.Series, levels: Sequence[Any]) -> pd.Categorical:
-    """Levels of a numeric column may be given as text, as on a command line."""
-    if isinstance(levels, str) or len(set(levels)) < max(2, len(levels)):
-        raise InputError(
-            f"The order of {column.name!r} must be a list of two or more different levels, not {levels!r}."
-        )
-    if column.dtype.kind in "fiu":
-        column, levels = column.convert_dtypes(), pd.to_numeric(pd.Series(levels), errors="coerce").dropna().tolist()
-    codes = pd.Index(levels, dtype=object).get_indexer(column.astype(object))
-    if len(unknown := column[(codes < 0) & column.notna().to_numpy()].unique()):
-        raise InputError(
-            f"Column {column.name!r} also holds {listing(unknown.tolist())}. Add it to the order, or to `missing`."
-        )
-    return pd.Categorical.from_codes(codes, levels, ordered=True)
+def _restore_levels(frame: pd.DataFrame, kept: dict[str, levels.Levels], source: str) -> None:
+    names = [name for name in kept if name in frame]
+    for name in names:
+        frame[name] = levels.in_order(frame[name], kept[name].levels, source)
+        frame[name] = frame[name] if kept[name].ordered else frame[name].cat.as_unordered()
+    frame.attrs["notes"] += [f"Took the levels of {listing(names)} from {source}."] * bool(names)
 
 
 def _spelling_notes(frame: pd.DataFrame, types: dict[Any, str]) -> list[str]:
@@ -111,13 +103,15 @@ def read_table(
         check_integer("skip", skip, 0, delimited.SAMPLE_ROWS // 2)
     if not isinstance(ordered := ordered or {}, Mapping):
         raise InputError(f"ordered must be a dict such as {{'pain': ['none', 'mild', 'severe']}}, not {ordered!r}.")
-    categories = [categories] if isinstance(categories, str) else list(categories or ())
+    categories, text = ([names] if isinstance(names, str) else list(names or ()) for names in (categories, text))
     given = {"separator": separator, "decimal": decimal, "skip": skip, "sheet": sheet, "catalog": catalog}
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"It is larger than the limit of {MAX_BYTES:,} bytes.")
         given["encoding"] = None if encoding == ENCODING else encoding
-        frame = _read(path, given, Marks.of(missing), text, [*categories, *ordered])
+        kept = {name: own for name, own in levels.stored(path).items() if name not in [*categories, *ordered, *text]}
+        frame = _read(path, given, Marks.of(missing), text, [*categories, *ordered, *kept])
+        _restore_levels(frame, kept, levels.companion(path).name)
     except UnicodeError:
         raise InputError(
             f"{path} is not text in the encoding {encoding!r}. Save it as UTF-8 CSV, or give `encoding`, such as "
@@ -129,8 +123,8 @@ def read_table(
         raise InputError(f"Cannot read {path}: {error}") from None
     for name in select(frame.columns, categories) if categories else []:
         frame[name] = frame[name].convert_dtypes().astype("category")
-    for name, levels in ordered.items():
-        frame[name] = _in_order(frame[select(frame.columns, name)[0]], levels)
+    for name, order in ordered.items():
+        frame[name] = levels.in_order(frame[select(frame.columns, name)[0]], order)
     attrs, frame.attrs = frame.attrs, {}  # pandas would copy them with every column
     types, by_type = {name: shown_type(frame[name]) for name in frame}, dict[str, list[Any]]()
     for name, held in types.items():

@@ -61,6 +61,23 @@ def test_fit_reads_the_names_and_levels_that_impute_was_given(tmp_path, monkeypa
     assert [row["term"] for row in content["estimates"]] == ["Intercept", "=1+1", "<b>[T.@b]", "<b>[T.c]"]
 
 
+def test_a_long_text_file_keeps_its_levels(tmp_path, monkeypatch, air):
+    monkeypatch.chdir(tmp_path)
+    air.assign(site=[3, 1, 2] * 51, pain=["none", "=mild", "bad"] * 50 + ["bad"] * 3).to_csv("air.csv", index=False)
+    options = "--category site --ordered pain=none,=mild,bad --exclude site --exclude pain -m 5"
+    run(f"impute air.csv --out long.csv {options}")
+    long = jm.read_table("long.csv")
+    assert (long["pain"].cat.ordered, long["site"].cat.ordered) == (True, False)
+    assert jm.read_table("long.csv", text=["site"])["site"][0] == "3"
+    fits = [run(f"fit linear 'Ozone ~ pain' {file} --format csv").stdout for file in ("long.csv", f"air.csv {options}")]
+    assert [row.split(",")[0] for row in fits[0].splitlines()[2:]] == ["pain[T.=mild]", "pain[T.bad]"]
+    assert_allclose(*(pd.read_csv(io.StringIO(text), index_col="term") for text in fits))
+    (tmp_path / "long.csv.levels.json").write_text("[")
+    assert "levels.json, which gives its levels, is damaged" in run("describe long.csv", 1).stderr
+    run("impute air.csv --out long.csv --exclude site --exclude pain -m 5 --force")
+    assert not (tmp_path / "long.csv.levels.json").exists()
+
+
 def test_fit_by_likelihood_and_side_by_side(data, tmp_path):
     content = json.loads(run(f"fit linear '{FORMULA}' air.csv --set method=complete_case --format json").stdout)
     assert (content["status"], content["rows"], content["estimates"][1]["term"]) == ("ok", 111, "日照")

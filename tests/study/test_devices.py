@@ -84,7 +84,7 @@ def test_the_device_is_named_or_refused(local, monkeypatch):
     with pytest.raises(jm.InputError, match="Cannot reach a Dask scheduler"):
         jm.run_study("study.toml", scheduler=3)
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(jm.InputError, match="cluster extra"), cluster.connected("address"):
+    with pytest.raises(jm.InputError, match="extra 'cluster'"), cluster.connected("address"):
         pass
 
 

@@ -214,3 +214,18 @@ def test_names_stay_text_in_the_report_and_the_csv(config, tmp_path):
     assert "体重" in page
     assert {"'=1+1", "'@<i>"} < {*written["term"], *written["method"]}
     assert "=1+1" in set(result.summary["term"])
+
+
+def test_em_scores_the_other_columns_where_one_is_constant():
+    rng = np.random.default_rng(0)
+    frame = {"rare": 3.0 + (np.arange(30) == 0), "a": rng.normal(size=30), "b": rng.normal(size=30)}
+    config = {"data": {"model": "table", "frame": frame}, "missing": {"rate": 0.2}, "analysis": {"predictors": ["a"]}}
+    study = jm.run_study(config | {"methods": ["em"], "replicates": 20})
+    rows = study.estimates.query("term == 'mean[a]' and status == 'boundary'")
+    assert 3 < len(rows) < 17
+    own = study.estimates[study.estimates["replicate"] == rows["replicate"].iloc[0]].set_index("term")
+    fit, terms = jm.normal(study.replay(int(rows["replicate"].iloc[0]))), ["mean[a]", "mean[b]", "var[b]", "mean[rare]"]
+    assert fit.status == "boundary"
+    ours, public = (table.loc[terms, ["estimate", "std_error"]].to_numpy() for table in (own, fit.tidy()))
+    assert ours == approx(public, rel=1e-4)
+    assert own.loc[["a", "cor[rare,a]"], "status"].tolist() == ["boundary", "not_identified"]
