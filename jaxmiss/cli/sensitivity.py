@@ -1,7 +1,7 @@
 """``jaxmiss sensitivity``."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,6 +13,17 @@ from jaxmiss.errors import InputError, check_between
 from jaxmiss.report.files import Format
 
 Column = Annotated[str | None, typer.Option(metavar="COLUMN", help="Needed unless --formula is given.")]
+
+
+def _events(path: Path, encoding: str | None) -> Any:
+    """A header alone says that nobody had an event."""
+    from jaxmiss.tables.delimited import NoRows
+    from jaxmiss.tables.read import ENCODING
+
+    try:
+        return jaxmiss.read_table(path, encoding=encoding or ENCODING)
+    except NoRows as empty:
+        return {name: [] for name in empty.header if name}
 
 
 def sensitivity(
@@ -67,7 +78,7 @@ def sensitivity(
     from jaxmiss.cli import trial_report
 
     frame = source.read()
-    table = None if events is None else jaxmiss.read_table(events, encoding=source.encoding or "utf-8-sig")
+    table = None if events is None else _events(events, source.encoding)
     formula = formula or trial_report.mmrm_formula(frame, outcome, subject, visit, arm, covariates or [])
     with working("Fitting"):
         fit = jaxmiss.lmm(formula, frame, df=df, fallback=fallback or ())

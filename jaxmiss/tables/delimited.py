@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from jaxmiss.errors import InputError, listing
+from jaxmiss.errors import InputError, counted, listing
 from jaxmiss.tables.cells import MISSING_MARKS, Marks, decimal_mark, is_number, parse_column
 from jaxmiss.tables.frames import select
 
@@ -22,6 +22,12 @@ SEPARATORS = (",", ";", "\t", "|")
 TOTAL_LABELS = ("total", "totals", "grand total", "sum", "mean", "average", "合計", "合计", "总计")
 SAMPLE_ROWS = 500
 TEXT = pd.StringDtype("pyarrow")
+
+
+class NoRows(InputError):
+    """A file of nothing but its `header`."""
+
+    header: list[str]
 
 
 class _Layout(NamedTuple):
@@ -201,10 +207,12 @@ def parse(
     cells = (_any_rows(content, layout) if cells is None else cells).apply(lambda column: column.str.strip())
     filled = (cells != "").to_numpy(bool)
     if not filled.any():
-        raise InputError("There are no rows below the header.")
-    notes = [f"Skipped {layout.title_lines} line(s) above the header."] if layout.title_lines else []
+        error = NoRows("There are no rows below the header.")
+        error.header = layout.header
+        raise error
+    notes = [f"Skipped {counted(layout.title_lines, 'line')} above the header."] if layout.title_lines else []
     if not filled.any(1).all():
-        notes.append(f"Skipped {(~filled.any(1)).sum()} row(s) with nothing but separators.")
+        notes.append(f"Skipped {counted(int((~filled.any(1)).sum()), 'row')} with nothing but separators.")
     for j, name in enumerate(layout.header):
         if not name and j > 0 and filled[:, j].any():
             raise InputError(f"Column {j + 1} holds values but has no name in the header.")

@@ -119,7 +119,10 @@ def read_table(
         ) from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except (InputError, LookupError, csv.Error) as error:
+    except InputError as error:
+        error.args = (f"Cannot read {path}: {error}",)
+        raise
+    except (LookupError, csv.Error) as error:
         raise InputError(f"Cannot read {path}: {error}") from None
     for name in select(frame.columns, categories) if categories else []:
         frame[name] = frame[name].convert_dtypes().astype("category")

@@ -64,6 +64,10 @@ def test_events_and_a_formula():
     expected = analyse(TRIAL, events=events, visit=8)
     assert_allclose(listed["estimate"], expected.effects.params)
     assert listed["tipping_delta"].iloc[1] == pytest.approx(expected.tipping(arm="dose2").point)
+    events[:0].to_csv("none.csv", index=False)
+    result = run("--formula", MMRM, "--events", "none.csv", "--at", "8", "--format", "json")
+    effects = pd.DataFrame(json.loads(result.stdout)["effects_by_strategy"])
+    assert (effects.groupby("arm")["estimate"].std() < 1e-10).all()
     assert (
         "never overwritten" in run("--formula", MMRM, "--events", "events.csv", "--out", "events.csv", "--force").output
     )
