@@ -66,7 +66,7 @@ def fit_nlmm(
     r, seen = len(jnp.asarray(start)), ~jnp.isnan(y.T)
     shape: dict[str, Any] = {"logged": (False,) * r, "fixed": tuple(range(r)), "random": tuple(random)}
     model = nlmm.NLMM(terms=(len(random),), curve=Curve(mean, mean, (), ()), error=error, **shape)
-    rows = nlmm.Rows(jnp.ones((r, *seen.shape)), _stacked(inputs, y.shape), jnp.where(seen, y.T, 0.0), 1.0 * seen)
+    rows = nlmm.Rows(jnp.ones((r, 1, len(y))), _stacked(inputs, y.shape), jnp.where(seen, y.T, 0.0), 1.0 * seen)
     rows, first = nlmm.prepare(model, rows, jnp.asarray(start, float))
     if key is None:
         x, cov, *_, status = fit_integrated(model, rows, first, ladder(len(random), nodes, True))

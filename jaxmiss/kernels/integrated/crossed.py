@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
 from jaxmiss.kernels.integrated.glmm import GLMM, Rows
@@ -46,9 +46,21 @@ def _inverse_tangent(primals: Any, tangents: Any) -> Any:
     return (inverse, logdet), (moved, (inverse * change).sum((0, 1)))
 
 
+@jax.custom_jvp
+def _gram(half: Array) -> Array:
+    """(m, m) from (q, m, G). By symmetry, a derivative takes one product, not two."""
+    return jnp.einsum("qig,qjg->ij", half, half)
+
+
+@_gram.defjvp
+def _gram_tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    change = jnp.einsum("qig,qjg->ij", *tangents, *primals)
+    return _gram(*primals), change + change.T
+
+
 class _Curvature(NamedTuple):
-    inner: Array  # (q, q, G): inv(A)
-    explained: Array  # (q, m, G): inv(A) C
+    root: Array  # (q, q, G): R, where R R' = inv(A)
+    half: Array  # (q, m, G): R'C
     outer: Array  # (m, m, B): the inverse of what is left
     logdet: Array
 
@@ -111,17 +123,18 @@ class Crossed(GLMM):
         weight = self._slopes(parameters, rows, u)[1]
         blocks = by_group((own[:, None] * own * weight).sum(2), rows.owner, groups)
         inner, logdet = linalg.inverse(blocks + np.eye(q)[:, :, None])
+        root = linalg.cholesky(inner)
+        whitened = linalg.apply(by_stack(root, rows.owner).swapaxes(0, 1)[:, :, None], own)
         cells = column * groups + by_stack(jnp.arange(groups), rows.owner)
-        cross = by_group(own[:, None] * others * weight, cells, m * groups).reshape(q, m, groups)
+        half = by_group(whitened[:, None] * others * weight, cells, m * groups).reshape(q, m, groups)
         cells = column[:, None] * (m * self.clusters) + self._places(rows)
         dense = by_group(others[:, None] * others * weight, cells, m * m * self.clusters).reshape(m, m, -1)
-        explained = linalg.product(inner, cross)
         if self.clusters == 1:
-            taken = jnp.einsum("qig,qjg->ij", cross, explained)[:, :, None]
+            taken = _gram(half)[:, :, None]
         else:
-            taken = self._by_cluster(linalg.product(cross.swapaxes(0, 1), explained), rows)
+            taken = self._by_cluster(linalg.product(half.swapaxes(0, 1), half), rows)
         outer, rest = _inverse(dense - taken + jnp.eye(m)[:, :, None])
-        return _Curvature(inner, explained, outer, logdet.sum() + rest.sum())
+        return _Curvature(root, half, outer, logdet.sum() + rest.sum())
 
     def solve(self, parameters: Any, rows: Rows, u: Array, right: Array, ascend: bool) -> Array:
         if ascend and self.m > ITERATE_ABOVE:
@@ -131,15 +144,50 @@ class Crossed(GLMM):
             def times(v: Array) -> Array:
                 return v + self._gathered(weighted * (columns * self.spherical(rows, v)).sum(0), rows)
 
-            return cg(times, right, tol=1e-5, maxiter=500, M=lambda v: v / diagonal)[0]
-        at, (inner, outer) = self._curvature(parameters, rows, u), self.halves(right)
-        outer = (at.outer * (outer - self._by_cluster((at.explained * inner[:, None]).sum(0), rows))).sum(1)
-        spread = outer if self.clusters == 1 else by_stack(outer, rows.outer.cluster)
-        return jnp.append(linalg.apply(at.inner, inner) - (at.explained * spread).sum(1), outer)[:, None]
+            return cg(times, right, tol=1e-3, maxiter=500, M=lambda v: v / diagonal)[0]
+        return self._divide(self._curvature(parameters, rows, u), rows, right)
+
+    def _divide(self, at: _Curvature, rows: Rows, right: Array) -> Array:
+        inner, outer = self.halves(right)
+        inner = linalg.apply(at.root.swapaxes(0, 1), inner)
+        if self.clusters == 1:
+            outer = at.outer[:, :, 0] @ (outer[:, 0] - jnp.einsum("qig,qg->i", at.half, inner))
+            inner -= outer @ at.half
+        else:
+            outer = (at.outer * (outer - self._by_cluster((at.half * inner[:, None]).sum(0), rows))).sum(1)
+            inner -= (at.half * by_stack(outer, rows.outer.cluster)).sum(1)
+        return jnp.append(linalg.apply(at.root, inner), outer)[:, None]
+
+    @staticmethod
+    def _parameters(fixed: Array, factor: Array, alpha: Array, rows: Rows) -> tuple[Array, Array, Array]:
+        return fixed, linalg.apply(factor.T[:, :, None, None], rows.z), alpha
+
+    def rough_information(self, x: Array, rows: Rows, u: Array) -> Array:
+        """The average information of the linear mixed model that matches at the modes u.
+
+        It takes a pass over the rows per parameter, where the exact one takes several products of dense matrices.
+        """
+        parameters, extra = self._parameters(*self.parts(x, rows), rows), np.arange(len(x)) >= len(x) - len(self.extras)
+        weight, at = self._slopes(parameters, rows, u)[1], self._curvature(parameters, rows, u)
+        columns = jnp.moveaxis(jax.jacfwd(lambda x: self.predictor(x, rows, u)[0])(x), -1, 0)
+        columns *= np.where(self.roles(len(x))[0], np.sqrt(2), 1)[:, None, None]
+
+        def unexplained(column: Array) -> Array:
+            effects = self._divide(at, rows, self._gathered(parameters[1] * weight * column, rows))
+            return jnp.tensordot(columns, weight * (column - (parameters[1] * self.spherical(rows, effects)).sum(0)), 2)
+
+        information = lax.map(unexplained, columns)
+        if not self.extras:
+            return information
+        eta = self._arguments(parameters, rows, u)[0]
+        score = jax.jacfwd(
+            lambda s: self.family.log_density(eta, rows.y, rows.trials, s * s) + self.family.rest(rows.y, s * s)
+        )(x[-1])
+        return information + np.diag(extra) * (rows.weight * score * score).sum()
 
     def integral(
         self, fixed: Array, factor: Array, alpha: Array, rows: Rows, rule: Rule, guess: Array
     ) -> tuple[Array, Array]:
-        parameters = fixed, linalg.apply(factor.T[:, :, None, None], rows.z), alpha
+        parameters = self._parameters(fixed, factor, alpha, rows)
         u, _ = find_mode(self, parameters, rows, guess)
         return self.value(parameters, rows, u)[0] - self._curvature(parameters, rows, u).logdet / 2, u

@@ -25,10 +25,7 @@ class Curve:
     guess: Callable[[Array, Array, Array], Array] | None = field(default=None, compare=False)
 
     def __call__(self, inputs: Array, parameters: list[Array]) -> Array:
-        function = self.function
-        for _ in inputs.shape[1:]:
-            function = jax.vmap(function)
-        return function(*inputs, *(jnp.broadcast_to(value, inputs.shape[1:]) for value in parameters))
+        return jnp.broadcast_to(jnp.vectorize(self.function)(*inputs, *parameters), inputs.shape[1:])
 
 
 def logistic_growth(time: Array, asymptote: Array, midpoint: Array, scale: Array) -> Array:

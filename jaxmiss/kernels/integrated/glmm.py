@@ -57,6 +57,7 @@ class _Response(Integrand):
 class GLMM(Model):
     """`binary` says that every row is one trial, which is quicker to draw."""
 
+    concave = True
     family: Family = Logit()  # noqa: RUF009 (it is frozen)
     binary: bool = False
 

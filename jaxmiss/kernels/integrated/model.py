@@ -30,6 +30,8 @@ class Model:
     """Its rows lie in S stacks of L, each within one group. `terms` holds the number of effects of each random term."""
 
     differenced: ClassVar[bool] = False  # whether the Hessian comes from differences of the exact gradient
+    concave: ClassVar[bool] = False  # whether each group has one mode, so that its search may start anywhere
+    rough_information: ClassVar[Any] = None  # or a method of (x, rows, u): a cheap, definite stand-in for the exact one
     terms: tuple[int, ...] = (1,)
     groups: int = 0  # if the rows name each stack's `owner`; otherwise each stack is a group
 

@@ -28,7 +28,7 @@ ERRORS = {"additive": (0,), "proportional": (1,), "combined": (0, 1)}  # which o
 class Rows(NamedTuple):
     """S stacks of L rows. Padding repeats rows at which the curve is finite."""
 
-    x: Any  # (p, L, S): each parameter's columns, orthonormal in the mean
+    x: Any  # (p, L, S): each parameter's columns, orthonormal in the mean; (p, 1, S) if none varies within a stack
     inputs: Any  # (inputs, L, S)
     y: Any  # (L, S)
     weight: Any  # (L, S): the residual's relative precision; zero for a gap or padding
@@ -41,7 +41,7 @@ class Rows(NamedTuple):
 class NLMM(Model, Integrand):
     """`fixed` and `random` hold the parameter that each coefficient, and each effect, belongs to.
 
-    As an `Integrand`, its local parameters are the fixed part of phi (r, L, S), F (q, q, S) and (a^2, b^2) (2, S).
+    As an `Integrand`, its local parameters are the fixed part of phi (r, L or 1, S), F (q, q, S) and (a^2, b^2) (2, S).
     """
 
     differenced = True  # an exact Hessian needs the curve's third derivatives, which triple the time to compile

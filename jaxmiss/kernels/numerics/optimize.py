@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -110,6 +111,33 @@ def descend(
     return lax.while_loop(active, turn, (_unstarted(start), start, optimizer.init(start)))[0]
 
 
+def by_differences(
+    objective: Callable[[Array, Any], tuple[Array, Any]],
+    x: Array,
+    step: float,
+    guess: Any = None,
+    *,
+    central: bool = False,
+    wanted: ArrayLike = True,
+) -> tuple[Array, Array, Array, Any]:
+    """The value, its gradient, and minus the Hessian by differences of the gradient, which is compiled only once.
+
+    ``objective(x, guess)`` also returns a better guess. That from x serves its neighbours, and is returned last.
+    Unless the Hessian is `wanted`, only x is visited.
+    """
+    d = len(x)
+    shifts = step * np.vstack([np.zeros(d), np.eye(d), -np.eye(d)[: d * central]])
+
+    def visit(k: Array, state: tuple[Any, Array]) -> tuple[Any, Array]:
+        found, slope = jax.value_and_grad(objective, has_aux=True)(x + jnp.asarray(shifts)[k], state[0][1])
+        return jax.tree.map(lambda new, old: jnp.where(k == 0, new, old), found, state[0]), state[1].at[k].set(slope)
+
+    first = (jnp.zeros(()), guess), jnp.zeros(shifts.shape)
+    (value, guess), slopes = lax.fori_loop(0, 1 + wanted * (len(shifts) - 1), visit, first)
+    change = ((slopes[d + 1 :] if central else slopes[0]) - slopes[1 : d + 1]) / ((1 + central) * step)
+    return value, slopes[0], (change + change.T) / 2, guess
+
+
 class Curvature(NamedTuple):
     """An objective to maximise, at one point."""
 
@@ -135,22 +163,24 @@ class Maximum(NamedTuple):
 
 
 def newton(
-    evaluate: Callable[[Array], Curvature],
+    evaluate: Callable[..., Curvature],
     start: Array,
     hopeless: Callable[[Array, Array, Array], Array],
     *,
     tolerance: ArrayLike = 1e-10,
     max_evaluations: int = 100,
     damping: float = 2.0,
+    extra: Any = None,
 ) -> Maximum:
     """Maximise by Newton's method with Levenberg's damping, until the squared step in standard errors is small.
 
     ``hopeless(x, step, squared_step)`` abandons the search early. Each turn of the loop evaluates once.
     The first few turns take the objective's `leap`, if it has one, while the maximum is over a standard error away.
+    Given a first `extra`, `evaluate` also gets that of the best point so far, to start an inner search from.
     """
 
     def turn(state: Maximum) -> Maximum:
-        trial = evaluate(state.x + state.step)
+        trial = evaluate(state.x + state.step, *[state.at.extra] * warm)
         slack = 1e-13 * jnp.abs(trial.value) + (0.0 if state.at.rounding is None else state.at.rounding)
         level = trial.value >= state.at.value - slack
         accepted = level & jnp.isfinite(trial.value) & jnp.isfinite(trial.information).all()
@@ -188,7 +218,9 @@ def newton(
         return ~(state.converged | state.abandoned) & (state.evaluations < max_evaluations)
 
     evaluate = jax.jit(evaluate)  # traced once, for its shapes and for the loop
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(evaluate, start))._replace(value=jnp.array(-jnp.inf))
+    warm = extra is not None
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(evaluate, start, *[extra] * warm))
+    blank = blank._replace(value=jnp.array(-jnp.inf), extra=extra if warm else blank.extra)
     no = jnp.array(False)
     first = Maximum(
         start, blank, jnp.zeros_like(start), blank.information, jnp.array(damping), jnp.array(0), no, no, no

@@ -24,7 +24,7 @@ from jaxmiss.kernels.mixed.components import Units, components
 from jaxmiss.kernels.mixed.model import Model
 from jaxmiss.kernels.numerics import linalg
 from jaxmiss.kernels.numerics.gaussian import LOG_2PI
-from jaxmiss.kernels.numerics.optimize import Curvature, bfgs, newton
+from jaxmiss.kernels.numerics.optimize import Curvature, bfgs, by_differences, newton
 from jaxmiss.kernels.numerics.quadrature import Integrand, Rule, adapt, log_integrals
 from jaxmiss.kernels.numerics.status import Status, require
 
@@ -171,17 +171,15 @@ def fit_shared(
     hazards = jnp.append(np.ones(len(subjects.w), bool), jnp.isnan(association)) & (dropouts > 0)
     free = jnp.concatenate([np.ones(alpha.start, bool), subjects.leaves.any(1), hazards])
     floor = jnp.where(np.arange(len(x)) < alpha.start, 0.1 * subjects.seen.any(0).sum(), 0.01)
-    shifts = STEP * np.eye(len(x) + 1, len(x), -1)
 
     direct = jnp.isnan(association).all()
     objective = jax.jit(partial(loglik, model, subjects, units, rule, direct))
 
     def evaluate(x: Array) -> Curvature:
-        values, gradients = jax.lax.map(jax.value_and_grad(objective), x + shifts)
-        slopes = (gradients[0] - gradients[1:]) / STEP
-        information = linalg.restrict((slopes + slopes.T) / 2, free)
+        value, gradient, information, _ = by_differences(lambda x, _: (objective(x), None), x, STEP)
+        information = linalg.restrict(information, free)
         metric = jnp.diag(jnp.abs(jnp.diagonal(information)) + floor)
-        return Curvature(values[0], jnp.where(free, gradients[0], 0.0), information, metric)
+        return Curvature(value, jnp.where(free, gradient, 0.0), information, metric)
 
     def runs_away(x: Array, *_: Array) -> Array:
         void = ~direct & (x[gamma] != 0) & (_directions(model, units, x[theta])[1] < 1e-5 * jnp.exp(x[theta][-1]))

@@ -136,7 +136,9 @@ class Nonlinear(Problem):
         self._check_doses(codes)
         stacks = stack(codes, data.n, len(x) + 4 * r)
         weight = (np.ones(data.n) if data.weight is None else data.weight)[stacks.source] * stacks.real
-        rows = Rows(x[:, stacks.source], self.inputs[:, stacks.source], data.y[stacks.source], weight, stacks.owner)
+        columns = x[:, stacks.source]
+        columns = columns[:, :1] if (columns == columns[:, :1]).all() else columns
+        rows = Rows(columns, self.inputs[:, stacks.source], data.y[stacks.source], weight, stacks.owner)
         model = NLMM(
             terms=tuple(map(len, stated.terms)),
             groups=stacks.groups,

@@ -10,10 +10,10 @@ from jax import Array
 
 from jaxmiss.batch.replicates import replicate, stream
 from jaxmiss.errors import check_integer, check_seed
-from jaxmiss.kernels.integrated.fitting import BATCH_TOLERANCE, RUNGS, STILL, fit_integrated
+from jaxmiss.kernels.integrated.fitting import BATCH_TOLERANCE, RUNGS, STILL, Ladder, fit_integrated, ladder
 from jaxmiss.kernels.integrated.model import Model
 from jaxmiss.kernels.mixed.components import Units
-from jaxmiss.kernels.numerics.quadrature import Rule, hermite_rule
+from jaxmiss.kernels.numerics.quadrature import Rule
 from jaxmiss.models.aliasing import kept_places
 from jaxmiss.models.bootstrap import MAX_VALUES, Resampler
 from jaxmiss.models.integrated.problem import Arranged, Estimate, Problem
@@ -23,8 +23,9 @@ SMALLEST_START = 0.2  # of a standard deviation, on the kernel's scale
 
 class Settings(NamedTuple):
     x: Any
+    cov: Any
     start: Any
-    rule: Rule
+    rule: Rule | Ladder
     prior: Any
     units: Units
     fixed: Any  # (p, p): the user's coefficients from the kernel's
@@ -53,7 +54,8 @@ class _Refit:
     model: Model
 
     def __call__(self, rows: Any, settings: Settings) -> tuple[Array, Array]:
-        fit = fit_integrated(self.model, rows, settings.start, settings.rule, settings.prior, BATCH_TOLERANCE)
+        search = settings.start, settings.rule, settings.prior, BATCH_TOLERANCE
+        fit = fit_integrated(self.model, rows, *search, cov=settings.cov)
         mean, variance, _ = self.model.moments(fit.x, rows, fit.modes)
         pearson = jnp.where((rows.weight > 0) & (variance > 0), (rows.y - mean) ** 2 / variance, 0.0).sum()
         parts = settings.fixed @ fit.x[: len(settings.fixed)], self.model.components(settings.units, fit.x)
@@ -75,7 +77,8 @@ def resampler(problem: Problem, estimate: Estimate, of: str = "coefficients") ->
     # The last rung of the default rules only confirmed the one before.
     nodes = RUNGS[RUNGS.index(fit.nodes) - 1] if 0 < fit.moved < STILL else int(fit.nodes)
     start = np.where(model.roles(len(fit.x))[1] & (np.abs(fit.x) < SMALLEST_START), SMALLEST_START, fit.x)
-    settings = Settings(fit.x, start, hermite_rule(nodes), problem.prior, problem.units, problem.basis.fixed)
+    rule = ladder(sum(model.terms), nodes, bare=problem.hasty() and not model.differenced)
+    settings = Settings(fit.x, fit.cov, start, rule, problem.prior, problem.units, problem.basis.fixed)
     cells = 8 * rows.y.size
     return Resampler(_Refit(model), rows, settings, 0, takes[of], np.nan, cells, _Draw(_drawing(problem, model)))
 

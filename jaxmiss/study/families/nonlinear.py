@@ -65,9 +65,8 @@ class CurveTrial(Trial):
         y, ones = x[:, self.responses].T, jnp.ones(len(x))
         inputs = {"dose": self.dose * ones, "time": np.array(self.times)[:, None] * ones}
         columns = [ones if j is None else 2 * x[:, j] - 1 if j == ARM else x[:, j] for j in self.columns]
-        parts = columns, [inputs[name] for name in self.model.curve.inputs]
-        design, given = (jnp.stack([jnp.broadcast_to(a, y.shape) for a in part]) for part in parts)
-        return Rows(design, given, jnp.nan_to_num(y), 1.0 * ~jnp.isnan(y))
+        given = jnp.stack([jnp.broadcast_to(inputs[name], y.shape) for name in self.model.curve.inputs])
+        return Rows(jnp.stack(columns)[:, None], given, jnp.nan_to_num(y), 1.0 * ~jnp.isnan(y))
 
     @property
     def coefficients(self) -> np.ndarray:
