@@ -47,7 +47,10 @@ def _level(frame: "pd.DataFrame", column: str, text: str) -> Any:
 
 def _identified(outliers: "pd.DataFrame", frame: "pd.DataFrame") -> "pd.DataFrame":
     """With the first columns of their rows, by which to find them in the file."""
-    return outliers.join(frame.iloc[:, :SHOWN_COLUMNS], rsuffix="_in_file") if frame.index.is_unique else outliers
+    if not frame.index.is_unique:
+        return outliers
+    rows = outliers.join(frame.iloc[:, :SHOWN_COLUMNS], rsuffix="_in_file")
+    return rows.fillna(dict.fromkeys(rows.select_dtypes("string"), ""))
 
 
 def fit(

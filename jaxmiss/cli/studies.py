@@ -117,5 +117,5 @@ def replay(
         return typer.echo("No replicate failed.")
     shown = failures if out else failures.groupby(["scenario", "method"]).head(3)
     notes = [f"Only the first 3 of each scenario and method are shown. --out writes all {len(failures):,}."]
-    tables = {"Failures": shown.set_index(["scenario", "replicate"])}
+    tables = {"Failures": shown.set_index(["scenario", "replicate"]).reset_index()}
     output.write(Document(["Failed replicates"], tables, notes * (len(shown) < len(failures))))

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from jaxmiss.errors import InputError
+from jaxmiss.report import page
 from jaxmiss.report.document import Document
 from jaxmiss.report.files import Format, atomic
 
@@ -23,7 +24,7 @@ def document_of(result: Any, form: Format) -> Document:
     document, as_data = result._document(), form not in (Format.text, Format.html)
     tables = dict(document.tables)
     if as_data and hasattr(result, "tidy"):
-        tables[next(iter(tables))] = result.tidy()
+        tables = {"Estimates": result.tidy()} | {title: own for title, own in tables.items() if title != "Estimates"}
     if as_data and "Components" in tables:
         tables["Components"] = result.components
     if getattr(getattr(result, "_pooled", result), "_log_odds", False):
@@ -37,19 +38,24 @@ def document_of(result: Any, form: Format) -> Document:
         likely = chance[chance > 0.5].sort_values(ascending=False, kind="stable")
         shown = likely if as_data else likely.iloc[:MOST_OUTLIERS]
         title = "Likely outliers" + f" ({len(shown)} of {len(likely):,})" * (len(shown) < len(likely))
-        names_of_rows = [name or "row" for name in shown.index.names]
-        tables[title] = shown.rename_axis(names_of_rows).to_frame("outlier_probability")
+        tables[title] = shown.rename_axis([name or "row" for name in shown.index.names]).to_frame("outlier_probability")
     return replace(document, tables=tables)
 
 
+def _part(result: Any, form: Format) -> Document:
+    """Among several, a frame needs no heading beside its name."""
+    document = document_of(result, form)
+    return replace(document, heading=[]) if isinstance(result, pd.DataFrame | pd.Series) else document
+
+
 def _joined(title: str, documents: dict[str, Document]) -> Document:
-    """Each one's main table takes its name, and its heading joins the notes."""
+    """A page has a section for each. Elsewhere its main table takes its name, and its heading joins the notes."""
     tables, notes = dict[str, pd.DataFrame](), list[str]()
     for name, document in documents.items():
         tables |= {f"{name}: {own}" if j else name: table for j, (own, table) in enumerate(document.tables.items())}
-        lines = ["; ".join(document.heading), *document.notes] if document.heading != ["Table"] else []
-        notes += [f"{name}: {line}" for line in lines]
-    return Document([title], tables, notes, figures=[draw for each in documents.values() for draw in each.figures])
+        notes += [f"{name}: {line}" for line in ["; ".join(document.heading), *document.notes] if line]
+    sections = {name: document.section() for name, document in documents.items()}
+    return Document([title], tables, notes, own_page=lambda: page.render(title, [], sections))
 
 
 def export(results: Any, path: str | Path) -> None:
@@ -63,7 +69,7 @@ def export(results: Any, path: str | Path) -> None:
     if not isinstance(results, Mapping):
         document = document_of(results, form)
     else:
-        document = _joined(path.stem, {str(name): document_of(result, form) for name, result in results.items()})
+        document = _joined(path.stem, {str(name): _part(result, form) for name, result in results.items()})
     if form is Format.csv and (not document.tables or (isinstance(results, Mapping) and len(results) > 1)):
         raise InputError("A CSV file holds exactly one table. Export to .xlsx, or each result to its own file.")
     content = document.encoded(form)

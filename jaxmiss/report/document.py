@@ -14,8 +14,10 @@ from jaxmiss.report.files import Format
 
 def _flat(table: pd.DataFrame) -> pd.DataFrame:
     """With the index as columns, unless it only counts the rows."""
-    counts = isinstance(table.index, pd.RangeIndex) and table.index.name is None
-    return table.reset_index(drop=counts, allow_duplicates=True)
+    if text.only_counts(table.index):
+        return table.reset_index(drop=True)
+    names = [name or table.columns.name or "row" for name in table.index.names]
+    return table.reset_index(allow_duplicates=True, names=names)
 
 
 def _plain(value: Any) -> Any:
@@ -79,6 +81,12 @@ class Document:
             if parts:
                 sections.setdefault(title, []).extend(parts)
         return page.render(self.heading[0], self.heading[1:], sections)
+
+    def section(self) -> list[page.Part]:
+        """In the same order, as one section of a longer page."""
+        tables = [(title, _flat(table)) for title, table in self.tables.items() if len(table)]
+        main, others = [table for _, table in tables[:1]], [part for titled in tables[1:] for part in titled]
+        return [*self.heading, *main, *[list(self.notes)] * bool(self.notes), *self.figures, *others]
 
     def xlsx(self) -> bytes:
         """A sheet for each table, and one for the heading and the notes."""

@@ -7,7 +7,9 @@ from jaxmiss.report.text import printable
 
 Panel = Callable[[Any], None]  # draws on the axes that it is given
 INK, ACCENT = "#0072b2", "#d55e00"
-COLOURS = (INK, ACCENT, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c564b", "#999999", "#7f3fbf")
+COLOURS = (
+    INK, ACCENT, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c564b", "#999999", "#999933", "#000000", "#7f3fbf",
+)  # fmt: skip
 # Of Japanese, Chinese and Korean, which matplotlib's own font lacks.
 FALLBACKS = (
     "Noto Sans CJK JP", "Noto Sans CJK SC", "Source Han Sans", "Hiragino Sans", "PingFang SC", "Yu Gothic", "Meiryo",

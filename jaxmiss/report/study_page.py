@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from jaxmiss.errors import counted
 from jaxmiss.report import page, study_plots
 from jaxmiss.report.page import Folded, Part
 from jaxmiss.report.study_view import StudyView
@@ -33,7 +34,7 @@ def _outline(view: StudyView, config: dict[str, Any]) -> dict[str, str]:
     model = data.get("function") or data.get("path") or data.get("model")
     gaps = ("{}", design.get("amputed")), ("{}", missing.get("mechanism", "").upper()), ("rate {}", missing.get("rate"))
     lines = {
-        "Size": f"{count:,} scenario{'s' * (count > 1)} of {config['replicates']:,} replicates, seed {config['seed']}",
+        "Size": f"{counted(count, 'scenario')} of {config['replicates']:,} replicates, seed {config['seed']}",
         "Data": stated(("{}", model), ("n = {}", data.get("n")), ("columns {}", data.get("columns"))),
         "Gaps in": "" if missing.get("rate") == 0 else stated(*gaps),
         "Regression": design.get("predictors") and f"{design.get('response')} on {_listed(design['predictors'])}",

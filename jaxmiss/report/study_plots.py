@@ -6,13 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmiss.report.figures import literal
+from jaxmiss.report.figures import COLOURS, literal
 from jaxmiss.report.study_view import StudyView, settings_label
 
-COLOURS = (
-    "#000000", "#d55e00", "#e69f00", "#cc79a7", "#8c564b", "#999933", "#999999", "#56b4e9", "#7f3fbf", "#0072b2",
-    "#009e73",
-)  # fmt: skip
 MARKERS = "osD^v<>PX*h."
 MEASURES = {"bias": "Bias", "rmse": "RMSE", "coverage": "Coverage"}
 ZIP_HEIGHT, ZIP_WIDTH, ZIP_GAP = 100, 121, 10
@@ -26,7 +22,7 @@ def _measure(ax: Any, view: StudyView, rows: pd.DataFrame, measure: str) -> None
     ax.axhline(view.level if measure == "coverage" else 0, color="0.6", linewidth=0.8, linestyle="--")
     for method, own in rows.sort_values(view.axis if numeric else [], kind="stable").groupby("method", sort=False):
         k = view.methods.index(method)
-        colour = COLOURS[k * len(COLOURS) // min(len(view.methods), len(COLOURS)) % len(COLOURS)]
+        colour = COLOURS[k % len(COLOURS)]
         y, band = own[measure].to_numpy(), 1.96 * own[f"{measure}_mcse"].to_numpy()
         low, high = np.clip([y - band, y + band], *((0, 1) if measure == "coverage" else (-np.inf, np.inf)))
         if numeric:
@@ -40,6 +36,8 @@ def _measure(ax: Any, view: StudyView, rows: pd.DataFrame, measure: str) -> None
         ax.plot(x, y, markersize=4, linewidth=1.2, label=" " + literal(method, 40), **style)
     if not numeric:
         ax.set_xticks(range(len(values)), ["" if value is None else literal(value) for value in values])
+        ax.set_xlim(-0.5, len(values) - 0.5)
+        ax.tick_params(axis="x", length=0)
     elif len(values) <= 6:
         ax.set_xticks(values)
     ax.locator_params(axis="y", nbins=5)

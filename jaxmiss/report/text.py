@@ -27,6 +27,10 @@ def aligned(table: pd.DataFrame, **options: Any) -> str:
         return table.to_string(float_format=number, na_rep="", **options)
 
 
+def only_counts(index: pd.Index) -> bool:
+    return isinstance(index, pd.RangeIndex) and index.name is None
+
+
 def _unnamed(table: pd.DataFrame) -> pd.DataFrame:
     return table.rename_axis([None] * table.index.nlevels)
 
@@ -35,7 +39,7 @@ def as_text(heading: Iterable[str], table: pd.DataFrame | None, notes: Iterable[
     """A heading, a table and notes, for a terminal."""
     lines, remarks = list(heading), [f"Note: {note}" for note in notes]
     if table is not None:
-        lines += ["", aligned(_unnamed(table)), *[""] * bool(remarks)]
+        lines += ["", aligned(_unnamed(table), index=not only_counts(table.index)), *[""] * bool(remarks)]
     return printable("\n".join(lines + remarks))
 
 

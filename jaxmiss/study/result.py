@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from jaxmiss.batch.devices import worker_count
 from jaxmiss.batch.runner import run_in_order
-from jaxmiss.errors import InputError, check_choice, check_integer
+from jaxmiss.errors import InputError, check_choice, check_integer, counted
 from jaxmiss.report import study_page, study_plots
 from jaxmiss.report.document import Document
 from jaxmiss.report.figures import with_fallback_fonts
@@ -239,7 +239,7 @@ class StudyResult:
 
     def _document(self) -> Document:
         tables = {"Summary": self.summary, "Failures": self.view.failures(), "Timing": self.timing}
-        size = f"{len(self.scenarios):,} scenarios of {self.replicates:,} replicates"
+        size = f"{counted(len(self.scenarios), 'scenario')} of {counted(self.replicates, 'replicate')}"
         return Document(
             ["Monte Carlo study", size], tables, self.view.caveats, {"complete": self.complete}, (), self.to_html
         )

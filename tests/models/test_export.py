@@ -47,6 +47,16 @@ def test_names_stay_text_in_pages_plots_terminals_and_csv(fit, tmp_path):
     assert (written.columns[1], written.iloc[1, 0]) == ("'@mean", "'=1+1")
 
 
+def test_a_test_is_a_table_and_a_page_keeps_each_result_together(fit, air, tmp_path):
+    test = jm.TestResult("Some test", 3.0, 1, 0.083, "ok", ())
+    jm.export(test, tmp_path / "a.csv")
+    assert pd.read_csv(tmp_path / "a.csv")["p_value"].tolist() == [0.083]
+    jm.export({"<i>": fit, "rows": air[:2], "test": test}, tmp_path / "a.html")
+    _, first, second, third = (tmp_path / "a.html").read_text("utf-8").split("<h2")
+    assert all(part in first for part in ("&lt;i&gt;", "<table", "<img", fit.notes[0]))
+    assert ("<td class=n>41</td>" in second, "Some test" in third) == (True, True)
+
+
 @pytest.mark.parametrize(
     ("results", "name", "message"),
     [
