@@ -33,10 +33,11 @@ def _limit(problem: Problem, estimate: Estimate, rows: Any, index: int, step: fl
         slack = abs(step) * max(0.5, 0.1 * reach * flattens)
         arguments = problem.units, np.float64(estimate.reml), start, np.int64(index), centre + reach * step, slack
         starts[reach], value, llf, converged = call(pulled, model, rows, *arguments, hasty=problem.layout.cells < 1e5)
-        return float(value), np.sqrt(2 * max(0.0, fit.llf - llf)) - critical if converged else np.nan
+        excess = np.sqrt(2 * max(0.0, fit.llf - llf)) - critical if converged else np.nan
+        return float(value), excess * (abs(excess) > 1e-6)  # a zero ends the search
 
     low, last = 0.0, np.inf
-    for high in critical * 2.0 ** np.arange(DOUBLINGS):
+    for high in 1.3 * critical * 2.0 ** np.arange(DOUBLINGS):  # a quadratic profile would take 1.25
         value, excess = visit(high)
         if not excess <= 0:
             try:
