@@ -13,9 +13,9 @@ PATIENCE = 1.0  # seconds
 Item = TypeVar("Item")
 
 
-def is_watched() -> bool:
-    """Whether this runs in a terminal or a notebook."""
-    return sys.stderr.isatty() or "ipykernel" in sys.modules
+def wanted(progress: bool | None) -> bool:
+    """The user's choice, or else whether this runs in a terminal or a notebook."""
+    return sys.stderr.isatty() or "ipykernel" in sys.modules if progress is None else check_flag("progress", progress)
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def progress_bar(label: str, total: int, done: int, show: bool) -> Iterator[Call
 @contextmanager
 def long_work(label: str, total: int, progress: bool | None) -> Iterator[Callable[[int], None]]:
     """A `progress_bar` that appears once the work has outlasted its first step, which compiles, by `PATIENCE`."""
-    show = is_watched() if progress is None else check_flag("progress", progress)
+    show = wanted(progress)
     done, first, bar = 0, 0.0, None
 
     def advance(count: int) -> None:

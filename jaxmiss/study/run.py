@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxmiss.batch.cluster import connected
-from jaxmiss.errors import InputError
+from jaxmiss.errors import InputError, check_flag
 from jaxmiss.report.files import atomic
-from jaxmiss.report.progress import is_watched, progress_bar
+from jaxmiss.report.progress import progress_bar, wanted
 from jaxmiss.report.spreadsheet import as_csv
 from jaxmiss.study import computing
 from jaxmiss.study.config import Config
@@ -65,6 +65,7 @@ def run_study(
     overrides the config's. `progress` shows a bar; by default, in a terminal or notebook. ``report=False`` skips
     report.html. `scheduler`, a Dask client or a scheduler's address, has a cluster compute the replicates.
     """
+    show, report = wanted(progress), check_flag("report", report)
     plan = Plan(config, replicates)
     record = plan.record()
     if scheduler is None:
@@ -73,7 +74,6 @@ def run_study(
         record["device"] = "a Dask cluster"
     temporary = tempfile.TemporaryDirectory(prefix="jaxmiss-") if out is None else None
     folder = Folder(temporary.name if temporary else out or ".")
-    show = is_watched() if progress is None else progress
     folder.check(record["identity"])
     with nullcontext() if scheduler is None else connected(scheduler) as client, folder.writing():
         finished = (folder.check(record["identity"]) or {}).get("finished_replicates", 0)

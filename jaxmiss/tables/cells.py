@@ -14,8 +14,8 @@ MISSING_MARKS = ("", "na", "nan", "n/a", "#n/a", ".")
 _SPELLINGS = {"".join(letters) for mark in MISSING_MARKS for letters in product(*zip(mark, mark.upper(), strict=True))}
 _NUMBER = r"[+-]?(?:[0-9]+(?:{0}[0-9]*)?|{0}[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _COULD_BE_THOUSANDS = r"[+-]?[1-9][0-9]{{0,2}}[{0}][0-9]{{3}}"
-# A number dressed for display: currency, grouped thousands, either decimal mark, per cent.
-_FORMATTED = "[(+$€£¥-]* ?(?:[0-9]+|[0-9]{1,3}(?:[.,' \xa0\u202f][0-9]{3})+)(?:[.,][0-9]+)? ?[%€)]?"
+# A number dressed for display: currency, grouped thousands, either decimal mark, per cent, a minus behind.
+_FORMATTED = "[(+$€£¥-]* ?(?:[0-9]+|[0-9]{1,3}(?:[.,' \xa0\u202f][0-9]{3})+)(?:[.,][0-9]+)? ?[%€)-]?"
 _IDENTIFIER = r"0[0-9]+|[0-9]{16,18}"  # leading zeros, or more digits than a float keeps
 _TO_ASCII = {ord("\N{MINUS SIGN}"): "-"} | {ord(sign) + 0xFEE0: sign for sign in "0123456789+-.,"}  # from full width
 

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
@@ -15,12 +14,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from jaxmiss.errors import InputError, counted, listing
+from jaxmiss.tables import misreadings
 from jaxmiss.tables.cells import MISSING_MARKS, Marks, decimal_mark, is_number, parse_column
 from jaxmiss.tables.frames import select
+from jaxmiss.tables.misreadings import SAMPLE_ROWS
 
 SEPARATORS = (",", ";", "\t", "|")
-TOTAL_LABELS = ("total", "totals", "grand total", "sum", "mean", "average", "合計", "合计", "总计")
-SAMPLE_ROWS = 500
 TEXT = pd.StringDtype("pyarrow")
 
 
@@ -129,69 +128,6 @@ def _any_rows(content: str, layout: _Layout) -> pd.DataFrame:
     return pd.DataFrame(rows, index=lines, columns=range(len(layout.header)), dtype=TEXT)
 
 
-def _refuse_total(frame: pd.DataFrame) -> None:
-    """A spreadsheet's row of totals would pass for one more, very large, observation."""
-    numbers, words = frame.select_dtypes("number"), frame.select_dtypes(exclude="number")
-    labelled = [column.index[column.str.lower().str.rstrip(":").isin(TOTAL_LABELS)] for _, column in words.items()]
-    named = [lines[0] for lines in labelled if len(lines) == 1]
-    for line in [*named, frame.index[-1]]:
-        row, others = numbers.loc[line].dropna(), numbers.drop(line)
-        sums, means = (np.isclose(row, figure[row.index], rtol=1e-3) for figure in (others.sum(), others.mean()))
-        unnamed_total = len(frame) > 5 and len(row) > 1 and row.max() > 1 and sums.all()
-        if unnamed_total or (line in named and len(row) and (sums | means).mean() >= 0.5):
-            raise InputError(f"Line {line} looks like a row of totals, not an observation. Remove it.")
-
-
-def _shape(cell: str) -> str:
-    return re.sub("[0-9]+", "0", cell)
-
-
-def _refuse_header_as_data(cells: pd.DataFrame, line: int) -> None:
-    """Under a title as wide as the table, the header of a file of text would pass for its first row.
-
-    It is a row of different words, each unlike all below it, where those repeat.
-    """
-    first = cells.iloc[0]
-    if len(cells) < 4 or not first.is_unique or any(is_number(c) or c.lower() in MISSING_MARKS for c in first):
-        return
-    below = [column[1:SAMPLE_ROWS].map(_shape).value_counts() for _, column in cells.items()]
-    if any(_shape(cell) in counts for cell, counts in zip(first, below, strict=True)):
-        return
-    repeats = any(4 * (counts == 1).sum() <= counts.sum() + 1 for counts in below)
-    if repeats and not (cells.iloc[1:] == first.tolist()).any(axis=None):
-        raise InputError(
-            f"Line {first.name} ({listing(first, 4)}) looks like the header, and line {line} like a title. If so, give "
-            f"skip={line}; if it holds units, remove it; if it is data, give skip={line - 1}."
-        )
-
-
-def _refuse_data_as_header(cells: pd.DataFrame, line: int) -> None:
-    """Without a header, the first row would be lost. Its numbers stand beside text like that below it."""
-    words = [name for name in cells if not is_number(name)]
-    if len(words) < cells.shape[1] and any(_shape(name) in map(_shape, cells[name][:SAMPLE_ROWS]) for name in words):
-        raise InputError(
-            f"Line {line} looks like data, so there is no header. Add a row of names; or if it is one, give "
-            f"skip={line - 1}."
-        )
-
-
-def _refuse_spaced(cells: pd.DataFrame) -> None:
-    """Numbers separated by spaces would pass for one column of text."""
-    if cells.shape[1] == 1 and (width := len(cells.columns[0].split())) > 1:
-        rows = [cell.split() for cell in cells.iloc[:SAMPLE_ROWS, 0]]
-        if all(len(row) == width for row in rows) and any(map(is_number, rows[0])):
-            raise InputError("Its fields seem to be separated by spaces. If so, give ' ' as `separator`.")
-
-
-def _refuse_footnote(cells: pd.DataFrame) -> None:
-    """A sentence below a column of labels would pass for one more observation, with every value missing."""
-    alone = (cells.iloc[:, 1:] == "").to_numpy(bool).all(1)
-    end = len(cells) - np.argmin(alone[::-1])
-    prose = cells.iloc[:, 0].str.contains("[ :*\N{FULLWIDTH COLON}※]").to_numpy(bool)
-    if prose[end:].any() and not prose[:end].any():
-        raise InputError(f"Line {cells.index[prose][0]} looks like a footnote, not an observation. Remove it.")
-
-
 def parse(
     content: str,
     separator: str | None,
@@ -222,9 +158,9 @@ def parse(
     if cells.shape[1] > 1 and len(again := cells.index[(cells == cells.columns.tolist()).all(axis=1)]):
         raise InputError(f"Line {again[0]} repeats the header, as when files are joined. Remove it.")
     if skip is None:
-        _refuse_data_as_header(cells, layout.header_line)
+        misreadings.refuse_data_as_header(cells, layout.header_line)
     if separator is None:
-        _refuse_spaced(cells)
+        misreadings.refuse_spaced(cells)
     as_text = select(cells.columns, text) if text else []
     mark = decimal or decimal_mark(cells.drop(columns=as_text), layout.separator)
     marks = missing.by_column(cells.columns)
@@ -232,9 +168,9 @@ def parse(
         {name: parse_column(cells[name], mark, marks[name], name in as_text, name in levelled) for name in cells}
     )
     if skip is None:
-        _refuse_header_as_data(cells, layout.header_line)
-    _refuse_total(frame)
-    _refuse_footnote(cells)
+        misreadings.refuse_header_as_data(cells, layout.header_line)
+    misreadings.refuse_total(frame)
+    misreadings.refuse_footnote(cells)
     frame.index = pd.RangeIndex(len(frame)) if labels is None else pd.Index(labels)
     frame.attrs["notes"] = notes
     return frame

@@ -139,6 +139,7 @@ def test_numbers_survive_a_round_trip(read):
         ("a,b\n1,2\n3\n4,5\n", "Line 3 has 1 fields"),
         ("a,b\n1,2\n3,n.d.\n4,5\n", "line 3 has 'n.d.'"),
         ("a;b\n1,234;1\n2,345;2\n", "thousands"),
+        ("a,b\n1,5.1-\n2,3.2-\n3,1.5\n", "line 2 has '5.1-'"),
         ("a;b\n1.5;1,5\n2.5;2,5\n", "decimal mark is"),
         ("a,b\nx,1\ny,2\nTotal,3\n", "Line 4 looks like a row of totals"),
         ("a,b\n" + "1,2\n" * 6 + "6,12\n", "row of totals"),

@@ -17,8 +17,8 @@ from jaxmiss.kernels.integrated.glmm import GLMM, Rows
 from jaxmiss.kernels.numerics.links import Link
 from jaxmiss.kernels.numerics.quadrature import MAX_NODES
 from jaxmiss.study import schema
+from jaxmiss.study.families.long_formula import LongFormula, long_formula
 from jaxmiss.study.families.longitudinal import MAX_VISITS, Spread, Trial, longitudinal, wald_estimates
-from jaxmiss.study.families.longitudinal_methods import LongFormula, long_formula
 from jaxmiss.study.method import Design, Method, Sample
 from jaxmiss.study.source import Source
 
