@@ -243,7 +243,7 @@ def test_the_level_spans_the_times_without_a_response():
     data["flow"] = data["flow"].where(~data.index.isin([*range(40, 50), 98, 99]))
     found = jm.bayes("flow ~ 1", data, errors="normal", time="hour", chains=2, **SHORT)
     level, limits = found.level(), found.predict_interval(kind="mean")
-    assert level.index.equals(pd.Index(data["hour"])) and "1 hour(s)" in found.notes[-1]
+    assert level.index.equals(pd.Index(data["hour"])) and "1 hour in" in found.notes[-1]
     assert_allclose(level["estimate"], limits["prediction"])
     assert_allclose(level["conf_high"] - level["conf_low"], limits["high"] - limits["low"], rtol=0.15)
     assert Time(pd.DataFrame({"t": pd.Categorical([2, 4, 6])}), "t").step == "2"

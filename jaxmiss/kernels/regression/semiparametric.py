@@ -44,13 +44,13 @@ def _neighbours(model: Model, rows: Data, raw_z: Array, basis: Basis, complete: 
     known = (own.T.astype(float) @ ~joint.observed(rows) == 0)[1:-1]
     values = joint.features(model, joint.filled(rows)._replace(z=raw_z), basis)[1:-1]
     values = jnp.nan_to_num(standardise(jnp.where(known & (rows.weight > 0), values, jnp.nan))[0])
-    # Ties are broken by a hash of the donor's values, so that the order of the rows does not matter.
-    handicap = jnp.where(complete, 1e-4 * (1e3 * jnp.round(values**2, 4).sum(0) % 1), jnp.inf)
-    donors = jnp.concatenate([values**2, values])
+    # Ties go to the earlier donor, so the donors stand in the order of a hash of their values, and not of the rows.
+    order = jnp.argsort(jnp.sin(1e3 * (values + values**2).sum(0)))
+    donors, barred = jnp.concatenate([values**2, values])[:, order], jnp.where(complete, 0.0, jnp.inf)[order]
 
     def nearest(recipient: Array) -> Array:
-        distance = (recipient[:-1] @ donors + recipient[-1] + 1e-6) * (1 + handicap)
-        return lax.top_k(-distance.astype(jnp.float32), most)[1]
+        distance = recipient[:-1] @ donors + recipient[-1] + barred + 2.0**-20  # so that float32 rounds ties alike
+        return order[lax.top_k(-distance.astype(jnp.float32), most)[1]]
 
     recipients = jnp.vstack([known, -2 * values, (values**2).sum(0)]).T
     return map_in_batches(nearest, recipients, max(1, (1 << 20) // n))

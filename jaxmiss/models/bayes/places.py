@@ -83,7 +83,7 @@ class Time:
             return f"{self.unit:g}"
         lengths = {"day": self.unit, "hour": 24 * self.unit, "minute": 1440 * self.unit, "second": 86400 * self.unit}
         name = next((name for name, length in lengths.items() if length > 0.999), "second")
-        return f"{lengths[name]:.4g} {name}{'s' * (lengths[name] != 1)}"
+        return f"{lengths[name]:.4g} {name}{'s' * (round(lengths[name], 4) != 1)}"
 
     def read(self, frame: pd.DataFrame) -> np.ndarray:
         """(n, 1): numbers as they are, and dates and durations as days."""
