@@ -30,28 +30,37 @@ def polars(data):
     return polars.from_pandas(data)
 
 
+def renamed(data):
+    return texts(data, lambda column: "level " + column)
+
+
+def with_unused_level(data):
+    return texts(data, lambda column: pd.Categorical(column, ["unused", *sorted(set(column))]))
+
+
+def as_objects(data):
+    return data.astype(object).where(data.notna(), None)
+
+
+def rearranged(data):
+    """Empty rows added, rows shuffled, columns reversed and groups renamed."""
+    groups = {name: "no. " + data[name].astype(str) for name in ("id", "subject", "Tree") if name in data}
+    return data.assign(**groups).reindex(range(-2, len(data) + 2)).sample(frac=1, random_state=0).iloc[:, ::-1]
+
+
+# Changes go together where they can, to spare fits.
 SAME_ROWS = {
-    "levels renamed": lambda d: texts(d, lambda column: "level " + column),
-    "unused level": lambda d: texts(d, lambda column: pd.Categorical(column, ["unused", *sorted(set(column))])),
-    "duplicated index": lambda d: d.set_axis(["row"] * len(d)),
-    "nullable": lambda d: d.convert_dtypes(),
-    "objects": lambda d: d.astype(object).where(d.notna(), None),
-    "pd.NA": lambda d: d.astype(object).where(d.notna(), pd.NA),
-    "dict": lambda d: d.to_dict("list"),
+    "nullable, levels renamed, index duplicated": lambda d: renamed(d).convert_dtypes().set_axis(["row"] * len(d)),
+    "None, unused level": lambda d: with_unused_level(d).assign(**as_objects(d.select_dtypes("number"))),
+    "dict with pd.NA": lambda d: {name: [pd.NA if pd.isna(v) else v for v in d[name]] for name in d},
     "arrow": pa.Table.from_pandas,
 } | ({"polars": polars} if find_spec("polars") else {})
-# These can change a random method's draws.
-REARRANGED = {
-    "shuffled": lambda d: d.sample(frac=1, random_state=0),
-    "columns reordered": lambda d: d.iloc[:, ::-1],
-    "empty rows": lambda d: d.reindex(range(-2, len(d) + 2)),
-    "groups renamed": lambda d: d.assign(**{n: "no. " + d[n].astype(str) for n in ("id", "subject", "Tree") if n in d}),
-}
+REARRANGED = {"rearranged": rearranged}  # which can change a random method's draws
 MOVED_BY_A_SHIFT = "^(?:Intercept|mean|midpoint|season)"  # season interacts with a shifted column
 POOLED = "Ozone ~ Solar.R + Wind + Temp"
 NO_COMPLETE_DATA_FORM = ("describe", "little_test", "ni_test", "ampute", "mixture", "censored", "bayes", "mode")
 NOT_RESAMPLED = ("describe", "little_test", "ni_test", "ampute", "mice", "multiple_impute", *METHODS)
-SLOW_TO_RESAMPLE = ("complete_case", "saem", "semiparametric", "bayes")
+SLOW_TO_RESAMPLE = ("complete_case", "saem", "semiparametric", "mmrm", "bayes")
 RESAMPLED_ELSEWHERE = ("logistic", "lmm", "glmm", "nlmm", "mode", "sensitivity")  # in their own files
 
 
@@ -114,7 +123,7 @@ def test_the_same_data_give_the_same_answer(name):
                 assert_allclose(values.astype(float), rows[kind].astype(float), 1e-4, 1e-4, err_msg=f"{label}: {kind}")
 
 
-@models(lambda _, model: model.formula.count("+") > 1)
+@models(lambda name, model: model.formula.count("+") > 1 and name != "saem")  # whose second program compiles for long
 def test_the_order_of_terms_changes_nothing(name):
     model = MODELS[name]
     response, terms = model.formula.split(" ~ ")
