@@ -56,7 +56,8 @@ def _widths(n: int, q: int) -> list[int]:
     """The tiers' matrix sizes below q. Each costs compile time, so small tables get few."""
     if q <= 6 or n * q**3 <= 400_000:
         return []
-    ladder = (3, 4, 5, 6, 8, 10, 14, 20, 28, 36, 48, 72, 110) if n >= 20_000 else (4, 8, 16, 32, 64)
+    large = n >= 20_000 and n * q**3 > 300_000_000
+    ladder = (3, 4, 5, 6, 8, 10, 14, 20, 28, 36, 48, 72, 110) if large else (4, 8, 16, 32, 64)
     return [width for width in ladder if width < q]
 
 
@@ -109,6 +110,12 @@ def arrange(columns: Array, incomplete: Array, real: Array | None = None, *, tie
 
     place = jnp.zeros(n, int).at[order].set(jnp.arange(n), unique_indices=True)
     return Rows(lax.map(gather, padded), incomplete, place, split(keys // n, length).max(1))
+
+
+def arrange_for_one_pass(columns: Array, incomplete: Array | None) -> Rows:
+    """`arrange`, with tiers only if a single pass would repay compiling them."""
+    listed = incomplete_columns(incomplete, len(columns))
+    return arrange(columns, listed, tiered=columns.shape[1] * len(listed) ** 3 > 2_000_000_000)
 
 
 def _tiers(rows: Rows) -> list[tuple[Array | int, Array | int, int | None]]:

@@ -64,7 +64,7 @@ def regression_impute(
     With a `key`, the residual noise is added, jointly over a row's gaps: stochastic regression.
     """
     data = Standardised.of(x, mean, cov)
-    layout = rows.arrange(data.columns, rows.incomplete_columns(incomplete, x.shape[1]))
+    layout = rows.arrange_for_one_pass(data.columns, incomplete)
     if key is None:
         residual = rows.fill(layout, data.model)[0]
     else:

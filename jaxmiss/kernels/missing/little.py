@@ -50,7 +50,7 @@ def little_test(
     codes = pattern_codes(missing)
     size = jnp.zeros(n).at[codes].add(1.0)[codes]
     means = jax.ops.segment_sum(data.columns.T, codes, n)[codes].T / size
-    layout = rows.arrange(means, rows.incomplete_columns(incomplete, p))
+    layout = rows.arrange_for_one_pass(means, incomplete)
     residual = rows.fill(layout, data.model)[0]
     statistic = ((residual @ residual.mT).sum(0) * data.model.precision).sum()
     df = jnp.round(((~missing).sum(0) / size).sum()) - p

@@ -66,7 +66,7 @@ def impute(data: Any, method: str, *, seed: int = 0, columns: Columns = None, do
         em, notes = fitted.em, notes + task.model_notes(fitted)
         status_label(fitted.status, notes)
         if method == "hot_deck":
-            hasty = is_small(x, len(x) / 500)  # every row is compared with every other
+            hasty = is_small(x, len(incomplete))
             output = call(hot_deck_sources, key, x, em.mean, em.cov, incomplete, donors, hasty=hasty)
         else:
             noise = None if method == "regression" else key
