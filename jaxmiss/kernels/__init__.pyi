@@ -29,3 +29,5 @@ from .regression.exact import fit_exact as fit_exact
 from .regression.model import main_effects as main_effects
 from .regression.saem import fit_saem as fit_saem
 from .regression.semiparametric import fit_semiparametric as fit_semiparametric
+from .trials.arrays import fit_reference_based as fit_reference_based
+from .trials.arrays import fit_shared_parameter as fit_shared_parameter

@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 from jaxmiss.kernels.missing.chained import categories, linear, matching, two_level
-from jaxmiss.kernels.missing.chained.view import Gaps, cross_products
+from jaxmiss.kernels.missing.chained.view import Gaps
+from jaxmiss.kernels.numerics.sums import cross_products
 
 rng = np.random.default_rng(0)
 

@@ -76,6 +76,10 @@ def test_vector_effects_against_brute_force():
 
     factor = np.linalg.cholesky(fit.random_cov())
     assert_is_the_maximum(fit, loglik, np.r_[fit.params, factor[np.tril_indices(2)]], 1e-5)
+    # The default's later rules borrow the Hessian of an earlier one.
+    default = jm.glmm("y ~ t + offset(o) + (t | id)", data, "poisson", weights=weight)
+    assert_allclose((default.params - fit.params) / fit.bse, 0, atol=0.005)
+    assert_allclose(default.bse, fit.bse, rtol=0.005)
     with pytest.raises(jm.InputError, match="whole number of rows"):
         fit.bootstrap(10)
 

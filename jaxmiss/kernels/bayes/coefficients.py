@@ -5,7 +5,6 @@ c | t is exponential with rate 1 / t^2 + 1 / A^2 (Makalic and Schmidt). That ser
 beta_k ~ N(0, sigma^2 tau^2 lambda_k^2).
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxmiss.kernels.bayes.noise import Noise
 from jaxmiss.kernels.bayes.problem import Model, Priors
+from jaxmiss.kernels.numerics.sums import BLOCK_CELLS, sum_over_rows
 
 BLOCK = 1024  # rows whose weighted copy stays in a CPU's cache
 LAPACK_ABOVE = 64
@@ -67,17 +67,11 @@ def variance_prior(priors: Priors, variance: Array, exponential: Array | float) 
 
 def cross_products(x: Array, weight: Array, residual: Array) -> Array:
     """(k, k + 1): X'WX, then X'Wr."""
-    n = len(weight)
-    length = math.gcd(n, BLOCK)
-    if n <= 4 * BLOCK or length < BLOCK // 8 or jax.default_backend() != "cpu":
+
+    def block(x: Array, weight: Array, residual: Array) -> Array:
         return jnp.column_stack([(x * weight) @ x.T, x @ (weight * residual)])
 
-    def add(i: Array, total: Array) -> Array:
-        return total + cross_products(
-            *(lax.dynamic_slice_in_dim(a, i * length, length, -1) for a in (x, weight, residual))
-        )
-
-    return lax.fori_loop(0, n // length, add, jnp.zeros((len(x), len(x) + 1)))
+    return sum_over_rows(block, (x, weight, residual), BLOCK_CELLS // BLOCK)
 
 
 @sequential_vmap  # two batched LAPACK calls at once can hang

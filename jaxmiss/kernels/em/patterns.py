@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxmiss.kernels.em.rows import Expected, as_block, block_length, split
 from jaxmiss.kernels.numerics import linalg
-from jaxmiss.kernels.numerics.gaussian import LOG_2PI, Block
+from jaxmiss.kernels.numerics.gaussian import LOG_2PI, Block, observed_part
 
 
 class Patterns(NamedTuple):
@@ -73,8 +73,7 @@ def scores(patterns: Patterns, mean: Array, cov: Array) -> tuple[Array, Scores]:
 
 def row_scores(block: Block, mean: Array, cov: Array) -> Scores:
     """Scores with each row as a pattern of its own."""
-    precision, _ = linalg.masked_inverse(cov[:, :, None], ~block.gaps)
-    first = linalg.apply(precision, block.values - mean[:, None]) * block.weight
+    precision, first, _ = observed_part(cov, ~block.gaps, (block.values - mean[:, None]) * block.weight)
     return Scores(block.weight, precision, first, first[:, None] * first[None])
 
 

@@ -20,7 +20,8 @@ from jax.scipy.sparse.linalg import cg
 
 from jaxmiss.kernels.integrated.glmm import GLMM, Rows
 from jaxmiss.kernels.numerics import linalg
-from jaxmiss.kernels.numerics.quadrature import Rule, by_group, by_stack, find_mode
+from jaxmiss.kernels.numerics.quadrature import Rule, find_mode
+from jaxmiss.kernels.numerics.sums import by_group, take
 
 ITERATE_ABOVE = 256  # outer effects, beyond which conjugate gradients find the mode sooner than factorising does
 
@@ -85,12 +86,12 @@ class Crossed(GLMM):
 
     def _places(self, rows: Rows) -> Array:
         """Those of each row's outer effects in the flattened (m, B)."""
-        return rows.outer.column * self.clusters + by_stack(rows.outer.cluster, rows.owner)
+        return rows.outer.column * self.clusters + take(rows.outer.cluster, rows.owner)
 
     def spherical(self, rows: Rows, u: Array) -> Array:
         inner, outer = self.halves(u)
-        own = jnp.broadcast_to(by_stack(inner, rows.owner)[:, None], (self.q, *rows.y.shape))
-        return jnp.concatenate([own, by_stack(outer.ravel(), self._places(rows))])
+        own = jnp.broadcast_to(take(inner, rows.owner)[:, None], (self.q, *rows.y.shape))
+        return jnp.concatenate([own, take(outer.ravel(), self._places(rows))])
 
     def _arguments(self, parameters: Any, rows: Rows, u: Array) -> tuple[Any, ...]:
         fixed, columns, alpha = parameters
@@ -124,8 +125,8 @@ class Crossed(GLMM):
         blocks = by_group((own[:, None] * own * weight).sum(2), rows.owner, groups)
         inner, logdet = linalg.inverse(blocks + np.eye(q)[:, :, None])
         root = linalg.cholesky(inner)
-        whitened = linalg.apply(by_stack(root, rows.owner).swapaxes(0, 1)[:, :, None], own)
-        cells = column * groups + by_stack(jnp.arange(groups), rows.owner)
+        whitened = linalg.apply(take(root, rows.owner).swapaxes(0, 1)[:, :, None], own)
+        cells = column * groups + take(jnp.arange(groups), rows.owner)
         half = by_group(whitened[:, None] * others * weight, cells, m * groups).reshape(q, m, groups)
         cells = column[:, None] * (m * self.clusters) + self._places(rows)
         dense = by_group(others[:, None] * others * weight, cells, m * m * self.clusters).reshape(m, m, -1)
@@ -155,7 +156,7 @@ class Crossed(GLMM):
             inner -= outer @ at.half
         else:
             outer = (at.outer * (outer - self._by_cluster((at.half * inner[:, None]).sum(0), rows))).sum(1)
-            inner -= (at.half * by_stack(outer, rows.outer.cluster)).sum(1)
+            inner -= (at.half * take(outer, rows.outer.cluster)).sum(1)
         return jnp.append(linalg.apply(at.root, inner), outer)[:, None]
 
     @staticmethod

@@ -12,7 +12,8 @@ from jax.scipy.linalg import block_diag
 from jaxmiss.kernels.integrated.families import Family, Logit
 from jaxmiss.kernels.integrated.model import Model, Moments, per_stack
 from jaxmiss.kernels.numerics import linalg, random
-from jaxmiss.kernels.numerics.quadrature import Integrand, Rule, adapt, by_stack, log_integrals
+from jaxmiss.kernels.numerics.quadrature import Integrand, Rule, adapt, log_integrals
+from jaxmiss.kernels.numerics.sums import take
 
 START_SD = 0.7
 
@@ -73,7 +74,7 @@ class GLMM(Model):
 
     def spherical(self, rows: Rows, u: Array) -> Array:
         """Each row's u, as (effects, L or 1, S)."""
-        return by_stack(u, rows.owner)[:, None]
+        return take(u, rows.owner)[:, None]
 
     def predictor(self, x: Array, rows: Rows, u: Array) -> tuple[Array, Any]:
         """eta and the dispersion."""

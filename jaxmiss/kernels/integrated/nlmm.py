@@ -20,7 +20,8 @@ from jaxmiss.kernels.integrated.model import Model, Moments, per_stack
 from jaxmiss.kernels.mixed.components import Units
 from jaxmiss.kernels.numerics import linalg, random
 from jaxmiss.kernels.numerics.optimize import Curvature, newton
-from jaxmiss.kernels.numerics.quadrature import Integrand, Rule, adapt, by_stack, log_integrals
+from jaxmiss.kernels.numerics.quadrature import Integrand, Rule, adapt, log_integrals
+from jaxmiss.kernels.numerics.sums import take
 
 ERRORS = {"additive": (0,), "proportional": (1,), "combined": (0, 1)}  # which of a and b each has
 
@@ -120,7 +121,7 @@ class NLMM(Model, Integrand):
 
     def moments(self, x: Array, rows: Rows, u: Array) -> Moments:
         local = self.local(x, rows)
-        f, variance = self.given(local, rows, by_stack(u, rows.owner))
+        f, variance = self.given(local, rows, take(u, rows.owner))
         return Moments(f, variance / jnp.where(rows.weight > 0, rows.weight, 1.0), self._noise(f, local[2], rows)[1])
 
     def draw(self, key: Array, x: Array, rows: Rows) -> Array:
@@ -163,7 +164,7 @@ def prepare(model: NLMM, rows: Rows, values: Array | None = None) -> tuple[Rows,
         return Curvature(-jnp.log(variance) / 2, scaled @ residual, gram, jnp.diag(jnp.diagonal(gram) + 1e-200))
 
     if polish:
-        beta = newton(evaluate, beta, lambda *_: jnp.array(False), tolerance=1e-5, max_evaluations=60).x
+        beta = newton(evaluate, beta, tolerance=1e-5, max_evaluations=60).x
     f, slopes = linearise(beta)
     spread, size = jnp.sqrt((share * (rows.y - f) ** 2).sum()), jnp.sqrt((share * f * f).sum())
     unit = spread / jnp.sqrt((share * slopes * slopes).sum((1, 2)))

@@ -19,7 +19,8 @@ from jaxmiss.kernels.em.stochastic import COARSEST, SAEMResult, Sweep, run_saem
 from jaxmiss.kernels.integrated.fitting import LARGEST
 from jaxmiss.kernels.integrated.nlmm import NLMM, Rows
 from jaxmiss.kernels.numerics import linalg, random
-from jaxmiss.kernels.numerics.quadrature import adapt, by_group, by_stack
+from jaxmiss.kernels.numerics.quadrature import adapt
+from jaxmiss.kernels.numerics.sums import by_group, take
 
 FEWEST_CHAINS = 100  # over all groups: with fewer, the noise of one sweep can drive a variance to zero
 MEMORY = np.array([0.0, 0.0, 0.8, 0.0])  # how much of the last draw each proposal keeps
@@ -58,13 +59,13 @@ def fit_nlmm_saem(
         return centre, factor, linalg.inverse(factor.T @ factor)[0] @ factor.T
 
     def posterior(local: Any, u: Array) -> Array:
-        return by_group(model.log_density(local, rows, by_stack(u, owner)), owner, groups) - (u * u).sum(0) / 2
+        return by_group(model.log_density(local, rows, take(u, owner)), owner, groups) - (u * u).sum(0) / 2
 
     def complete(x: Array, psi: Array) -> tuple[Array, ...]:
         """For each chain: the groups' complete-data log-likelihoods, u, and the rows' means and variances."""
         local, (centre, _, inverse) = model.local(x, rows), frame(x)
         u, logdet = inverse @ (psi - centre), jnp.log(jnp.abs(x[of_effects])).sum()
-        given = jax.vmap(lambda u: jnp.broadcast_arrays(*model.given(local, rows, by_stack(u, owner))))(u)
+        given = jax.vmap(lambda u: jnp.broadcast_arrays(*model.given(local, rows, take(u, owner))))(u)
         return (jax.vmap(partial(posterior, local))(u) - logdet) * (sizes > 0), u * (sizes > 0), *given
 
     def sweep(key: Array, state: tuple[Array, Array], x: Array, step: Array) -> Sweep:

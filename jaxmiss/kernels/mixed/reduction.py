@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxmiss.kernels.mixed.model import Cells, Model, Rows
 from jaxmiss.kernels.numerics import linalg
-from jaxmiss.kernels.numerics.gaussian import IN_BOUNDS
+from jaxmiss.kernels.numerics.sums import IN_BOUNDS, take
 
 STACKS_AT_ONCE = 2048
 
@@ -43,11 +43,11 @@ class Blocks(NamedTuple):
         if self.sparse is None:
             return result
         (cells, values, target), c, m = self.sparse, self.c, self.c - len(result)
-        pulled = linalg.materialise(linalg.apply(_take(a, cells.block), values))
-        pairs = linalg.materialise((_take(pulled, cells.first) * _take(values, cells.second)).sum(0))
+        pulled = linalg.materialise(linalg.apply(take(a, cells.block), values))
+        pairs = linalg.materialise((take(pulled, cells.first) * take(values, cells.second)).sum(0))
         half = jnp.zeros(c * c).at[target].add(pairs, **IN_BOUNDS)
         half = half.at[cells.column * (c + 1)].add((pulled * values).sum(0) / 2).reshape(c, c)
-        side = jnp.zeros((m, c - m)).at[cells.column].add(linalg.apply(_take(weighted, cells.block), values).T)
+        side = jnp.zeros((m, c - m)).at[cells.column].add(linalg.apply(take(weighted, cells.block), values).T)
         half = half.at[:, m:].set(jnp.vstack([side, result / 2]))
         return half + half.T
 
@@ -66,15 +66,11 @@ class Blocks(NamedTuple):
         if self.sparse is None:
             return result
         cells, values, target = self.sparse
-        pairs = linalg.materialise(_take(matrix.reshape(-1), target) * _take(values, cells.second))
+        pairs = linalg.materialise(take(matrix.reshape(-1), target) * take(values, cells.second))
         met = (jnp.diagonal(matrix)[cells.column] * values / 2).at[:, cells.first].add(pairs, **IN_BOUNDS)
-        met += (matrix[cells.column, m:].T[:, None] * _take(self.dense, cells.block)).sum(0)
+        met += (matrix[cells.column, m:].T[:, None] * take(self.dense, cells.block)).sum(0)
         half = jnp.zeros_like(result).at[:, :, cells.block].add(values[:, None] * met)
         return result + half + half.swapaxes(0, 1)
-
-
-def _take(a: Array, index: Array) -> Array:
-    return a.at[..., index].get(**IN_BOUNDS)
 
 
 def inner_columns(model: Model, rows: Rows) -> Array:
@@ -151,5 +147,5 @@ def reduce(model: Model, rows: Rows) -> Blocks:
         return blocks._replace(dense=jnp.concatenate([outer, dense]))
     cells = rows.cells
     values = jnp.zeros((d, len(cells.block))).at[place, cells.of_entry].add(entries)
-    target = _take(cells.column, cells.first) * c + _take(cells.column, cells.second)
+    target = take(cells.column, cells.first) * c + take(cells.column, cells.second)
     return blocks._replace(sparse=Sparse(cells, values, target))

@@ -4,20 +4,21 @@ With precision K, a row's residual r = x - mean set to zero in its gaps m, and C
 
     r[m] | observed ~ N(-C (K r)[m], C),        log det cov[o, o] = log det cov + log det K[m, m].
 
-Only a matrix as large as the row's number of gaps is inverted. Rows lie along the last axis.
+Only a matrix as large as the row's number of gaps is inverted. The derivatives of a likelihood need the inverse of
+cov[o, o] itself, which `observed_part` gives. Rows lie along the last axis.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmiss.kernels.numerics import linalg
+from jaxmiss.kernels.numerics.sums import IN_BOUNDS
 
 LOG_2PI = math.log(2 * math.pi)
-IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 class Gaussian(NamedTuple):
@@ -84,6 +85,13 @@ def condition(model: Gaussian, block: Block, incomplete: Array, noise: Array | N
         residual = residual.at[columns, jnp.arange(residual.shape[1])].add(linalg.materialise(-shift), **IN_BOUNDS)
     observed = p - block.gaps.sum(0, dtype=jnp.int32)
     return Conditional(residual, -(quadratic + logdet + model.logdet + observed * LOG_2PI) / 2, cov, cells)
+
+
+def observed_part(cov: Array, seen: Array, residual: Array) -> tuple[Array, Array, Array]:
+    """P (p, p, G), which is inv(cov[o, o]) padded with zeros; P `residual`; and the observed values' log density."""
+    precision, logdet = linalg.materialise(linalg.pattern_inverse(cov, seen))
+    pull = linalg.materialise(linalg.apply(precision, residual))
+    return precision, pull, -((residual * pull).sum(0) + logdet + seen.sum(0) * LOG_2PI) / 2
 
 
 def total_cov(given: Conditional, weight: Array, incomplete: Array) -> Array:

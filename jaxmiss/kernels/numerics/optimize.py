@@ -165,7 +165,7 @@ class Maximum(NamedTuple):
 def newton(
     evaluate: Callable[..., Curvature],
     start: Array,
-    hopeless: Callable[[Array, Array, Array], Array],
+    hopeless: Callable[[Array, Array, Array], Any] = lambda *_: False,
     *,
     tolerance: ArrayLike = 1e-10,
     max_evaluations: int = 100,

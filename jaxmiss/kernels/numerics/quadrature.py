@@ -19,6 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmiss.kernels.numerics import linalg
+from jaxmiss.kernels.numerics.sums import by_group, take
 
 MAX_NODES = 201
 MODE_STEPS = 100
@@ -160,22 +161,6 @@ class Integrand:
         return None
 
 
-def by_group(values: Array, owner: Array | None, groups: int) -> Array:
-    """Sums (..., G) of `values` over the stacks of each group. Their last axes are those of `owner`."""
-    if owner is None:
-        return values
-    return (
-        jnp.zeros((*values.shape[: values.ndim - owner.ndim], groups))
-        .at[..., owner]
-        .add(values, mode="promise_in_bounds")
-    )
-
-
-def by_stack(values: Array, owner: Array | None) -> Array:
-    """The `values` (..., G) of each stack's group."""
-    return values if owner is None else jnp.asarray(values).at[..., owner].get(mode="promise_in_bounds")
-
-
 @dataclass(frozen=True)
 class _Groups:
     """An integrand's `Posterior`, whose data are (the integrand's, the stacks' owners)."""
@@ -183,7 +168,7 @@ class _Groups:
     integrand: Integrand
 
     def _summed(self, method: Any, local: Any, data: Any, u: Array) -> Any:
-        found = method(local, data[0], by_stack(u, data[1]))
+        found = method(local, data[0], take(u, data[1]))
         return None if found is None else by_group(found, data[1], u.shape[1])
 
     def value(self, local: Any, data: Any, u: Array) -> Array:
@@ -224,14 +209,14 @@ def _over_nodes(groups: _Groups, moving: Any, data: Any, peak: Array, rule: Rule
         if back is None:
             return sums[0] + share, None
         local, *own = back(share)
-        parts = masked(by_stack(counts, owner), local), *masked(counts, own)
+        parts = masked(take(counts, owner), local), *masked(counts, own)
         return sums[0] + share, jax.tree.map(jnp.add, sums[1], parts)
 
     nothing = jnp.zeros_like(peak), jax.tree.map(jnp.zeros_like, moving) if slopes else None
     total, sums = lax.fori_loop(0, rule.nodes**q, add, nothing)
     if slopes:
         share = 1 / total
-        sums = jax.tree.map(lambda a: a * by_stack(share, owner), sums[0]), sums[1] * share, sums[2] * share
+        sums = jax.tree.map(lambda a: a * take(share, owner), sums[0]), sums[1] * share, sums[2] * share
     return jnp.log(total) + peak, sums
 
 

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxmiss.kernels.em import rows
 from jaxmiss.kernels.numerics import linalg
-from jaxmiss.kernels.numerics.gaussian import LOG_2PI
+from jaxmiss.kernels.numerics.gaussian import LOG_2PI, observed_part
 from jaxmiss.kernels.numerics.quadrature import log_logistic_normal
 
 
@@ -36,11 +36,9 @@ def condition(x: Array, mean: Array, cov: Array, offset: Array, b: Array) -> Giv
     """Condition on `x` (q, G), which holds NaN, with means (q, G or 1)."""
     seen = ~jnp.isnan(x)
     residual = jnp.where(seen, jnp.where(seen, x, 0.0) - mean, 0.0)
-    precision, logdet = linalg.materialise(linalg.pattern_inverse(cov, seen))
-    u, w = linalg.apply(precision, residual), b[:, None] - linalg.apply(precision, (cov @ b)[:, None])
-    u, w = linalg.materialise((u, w))
+    precision, u, log_density = observed_part(cov, seen, residual)
+    w = linalg.materialise(b[:, None] - linalg.apply(precision, (cov @ b)[:, None]))
     expected, shared = mean + linalg.transform(cov, u), jnp.where(seen, 0.0, linalg.transform(cov, w))
-    log_density = -((residual * u).sum(0) + logdet + seen.sum(0) * LOG_2PI) / 2
     return Given(log_density, precision, u, w, expected, shared, offset + b @ expected, b @ shared)
 
 

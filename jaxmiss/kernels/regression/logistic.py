@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxmiss.kernels.numerics import linalg
+from jaxmiss.kernels.numerics.optimize import Curvature, newton
 
 MAX_STEPS = 80
 
@@ -22,24 +22,21 @@ class Logistic(NamedTuple):
 def fit_logistic(
     design: Array, y: Array, weight: Array, penalty: Array | None = None, steps: int = MAX_STEPS
 ) -> Logistic:
-    """Regress `y` (n,) on `design` (k, n), whose rows should be of order one. Aliased rows do no harm.
+    """Regress the binary `y` (n,) on `design` (k, n), whose rows should be of order one. Aliased rows do no harm.
 
     `penalty` (k, k) subtracts beta' penalty beta / 2 from the log-likelihood.
     """
-    k, n = design.shape
-    penalty = jnp.zeros((k, k)) if penalty is None else penalty
+    k = len(design)
+    penalty, sign = jnp.zeros((k, k)) if penalty is None else penalty, 2 * y - 1
 
-    def step(state: tuple[Logistic, Array]) -> tuple[Logistic, Array]:
-        fit, count = state
-        probability, complement = jax.nn.sigmoid(fit.eta), jax.nn.sigmoid(-fit.eta)
-        score = design @ (weight * (y * complement - (1 - y) * probability)) - penalty @ fit.beta
-        information = (design * (weight * probability * complement)) @ design.T + penalty
-        cov, _ = linalg.inverse(information + jnp.eye(k) * (1e-12 * information + 1e-30))
-        change = cov @ score
-        drift, decrement = change @ design, score @ change
-        # A full step can overshoot from far away; near the maximum it is always taken.
-        damping = jnp.where(decrement > 1, jnp.minimum(1, 4 / jnp.sqrt(weight @ drift**2 / weight.sum())), 1)
-        return Logistic(fit.beta + damping * change, fit.eta + damping * drift, cov, drift, decrement < 1e-9), count + 1
+    def evaluate(beta: Array) -> Curvature:
+        margin, pull = sign * (beta @ design), penalty @ beta
+        hit, miss = jax.nn.sigmoid(margin), jax.nn.sigmoid(-margin)
+        information = (design * (weight * hit * miss)) @ design.T + penalty
+        metric = jnp.eye(k) * (information + 1e-18)
+        value = weight @ jax.nn.log_sigmoid(margin) - beta @ pull / 2
+        return Curvature(value, design @ (weight * sign * miss) - pull, information + 1e-12 * metric, metric)
 
-    first = Logistic(jnp.zeros(k), jnp.zeros(n), jnp.zeros((k, k)), jnp.zeros(n), jnp.array(False))
-    return lax.while_loop(lambda s: ~s[0].converged & (s[1] < steps), step, (first, jnp.array(0)))[0]
+    found = newton(evaluate, jnp.zeros(k), tolerance=1e-9, max_evaluations=steps, damping=0.0)
+    beta = found.x + found.step
+    return Logistic(beta, beta @ design, found.cov, found.step @ design, found.converged)

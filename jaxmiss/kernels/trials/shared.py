@@ -210,3 +210,16 @@ def fit_shared(
     return SharedFit(
         x, cov, free, values[q:], jnp.sqrt(jnp.diagonal(spread)[q:]), *gammas, found.at.value, found.evaluations, status
     )
+
+
+def fit_unscaled(
+    model: Model, subjects: Subjects, units: Units, rule: Rule, association: Any, tolerance: float
+) -> tuple[Array, Array, SharedFit]:
+    """beta and its covariance for a y of any size, and the fit to its standardised least-squares residuals."""
+    x, y, seen = subjects.x, subjects.y, subjects.seen
+    beta = linalg.inverse(jnp.tensordot(x * seen, x, ((1, 2), (1, 2))))[0] @ jnp.tensordot(x * seen, y, 2)
+    residual, p = seen * (y - jnp.tensordot(beta, x, 1)), len(x)
+    scale = jnp.sqrt((residual * residual).sum() / seen.sum())
+    units = Units(tuple(scale * basis for basis in units.effects), scale**2)
+    fit = fit_shared(model, subjects._replace(y=residual / scale), units, rule, association, None, tolerance, many=True)
+    return beta + scale * fit.x[:p], scale**2 * fit.cov[:p, :p], fit

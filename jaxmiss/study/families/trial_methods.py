@@ -10,12 +10,11 @@ from pydantic import Field
 from jaxmiss.errors import InputError
 from jaxmiss.kernels.estimands import Estimates
 from jaxmiss.kernels.mixed.fitting import BATCH_TOLERANCE, MixedFit, fit_lmm
-from jaxmiss.kernels.numerics import linalg
 from jaxmiss.kernels.numerics.quadrature import MAX_NODES, hermite_rule
 from jaxmiss.kernels.trials import shared
-from jaxmiss.kernels.trials.reference_based import LANES, patterns, reference_based
+from jaxmiss.kernels.trials.reference_based import LANES, arm_effect, around_fit
 from jaxmiss.kernels.trials.refits import Mmrm
-from jaxmiss.kernels.trials.strategies import STRATEGIES, Groups
+from jaxmiss.kernels.trials.strategies import Groups
 from jaxmiss.models.trials.association import read_association
 from jaxmiss.study.families.longitudinal import ARM, BASE, wald_estimates
 from jaxmiss.study.families.longitudinal_methods import LMM, LongFormula, long_formula, trial_of
@@ -24,15 +23,6 @@ from jaxmiss.study.schema import Number
 
 # Every curve in (arm, base) that a formula makes is told apart at these points.
 _ARMS, _BASES = np.repeat([0.0, 1.0], 32), np.tile(np.linspace(-3.1, 3.2, 32), 2)
-
-
-def _standardised(x: Array, y: Array, seen: Array) -> tuple[Array, Array, Array]:
-    """The least-squares coefficients, the residuals' root mean square, and the residuals divided by it."""
-    used = x * seen
-    beta = linalg.inverse(jnp.tensordot(used, x, ((1, 2), (1, 2))))[0] @ jnp.tensordot(used, y, 2)
-    residual = seen * (y - jnp.tensordot(beta, x, 1))
-    scale = jnp.sqrt((residual * residual).sum() / seen.sum())
-    return beta, scale, residual / scale
 
 
 class _TrialMethod(Method):
@@ -74,35 +64,24 @@ class MissingAtRandom(_TrialMethod):
     def _arrays(self, observed: Array, design: Design) -> tuple[Mmrm, Groups, MixedFit]:
         bound, arm, base = self.bound(design), observed[:, ARM], observed[:, BASE]
         rows, (p, length, _) = bound.rows(observed), (typical := bound.columns(_ARMS, _BASES, np)[0]).shape
-        fit, strategy = fit_lmm(bound.model, rows, tolerance=BATCH_TOLERANCE), STRATEGIES.index(self.name)
+        fit = fit_lmm(bound.model, rows, tolerance=BATCH_TOLERANCE)
         both = np.vstack([typical, bound.columns(0 * _ARMS, _BASES, np)[0]]).reshape(2 * p * length, -1)
         left, values, _ = np.linalg.svd(both, full_matrices=False)
         basis = left[:, values > 1e-9 * values[0]]
         columns = jnp.vstack([rows.x, bound.columns(0 * arm, base)[0]]).reshape(len(basis), -1)
         x, matrix = basis.reshape(2, p, length, -1), (arm * (bound.model.residual.arms - 1)).astype(int)  # type: ignore[union-attr]
-        member, group = patterns(rows.weight, matrix, self._patterns(design))
-        seen, own, times = rows.weight[:, member], matrix[member], np.unique(bound.problem.arrays.schedule.visit)  # type: ignore[union-attr]
-        # The refits lose no digits to a large mean if they start from the fit's residuals.
-        y = rows.weight * (rows.y - jnp.tensordot(fit.beta, rows.x, 1))
-        model = Mmrm(x[0], basis.T @ columns, y, group, seen, own, times, 1.0, fit.theta, fit.variance, fit.cov_theta)
-        first, shift = (seen * np.arange(1, length + 1)[:, None]).max(0), jnp.tensordot(fit.beta, x[1] - x[0], 1)
-        events = Groups(x[1], shift, group, seen, first, jnp.full(len(own), strategy), own, own * (strategy == 0))
-        return model, events, fit
+        times = np.unique(bound.problem.arrays.schedule.visit)  # type: ignore[union-attr]
+        return *around_fit(fit, rows, x, basis.T @ columns, matrix, times, self.name, self._patterns(design)), fit
 
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
         (model, events, fit), arm = self._arrays(sample.observed, design), sample.observed[:, ARM]
         visit, structure = (self.visit or len(model.y)) - 1, self.bound(design).model.residual
         columns = jnp.stack([arm, sample.observed[:, BASE], jnp.ones_like(arm)])
-        transform = linalg.cholesky(linalg.inverse(columns @ columns.T)[0])
         delta = self.delta if isinstance(self.delta, list) else [0.0, self.delta]
-        moved = (events.first[events.group] <= visit) * jnp.where(arm == 1, delta[1], delta[0])
-        known = fit.beta @ model.x[:, visit] @ model.features + moved
-        m = self.m * (self.inference == "bayes")
-        result, status = reference_based(key, structure, model, events, visit, transform.T @ columns, known[None], m)
-        estimate, cov = result.at(jnp.zeros(0), jnp)
-        variance = (transform[:1] @ cov * transform[:1]).sum(1)
-        df = result.freedom(transform[:1], variance, jnp)
-        return Estimates(transform[:1] @ estimate, jnp.sqrt(variance), df, jnp.maximum(status, fit.status))
+        moved, m = jnp.where(arm == 1, delta[1], delta[0]), self.m * (self.inference == "bayes")
+        assert structure is not None
+        estimate, error, df, status = arm_effect(key, structure, fit, model, events, visit, columns, moved, m)
+        return Estimates(estimate[None], error[None], df[None], status)
 
     def cells(self, design: Design) -> int:
         length = len(self.bound(design).trial.times)
@@ -143,16 +122,13 @@ class SharedParameter(_TrialMethod):
     def __call__(self, key: Array, sample: Sample, design: Design) -> Estimates:
         (bound, association), observed = self.bound(design), sample.observed
         rows = bound.rows(observed)
-        beta, scale, y = _standardised(rows.x, rows.y, rows.weight)
+        y = rows.y
         covariates = {"arm": 2 * observed[:, ARM] - 1, "base": observed[:, BASE]}
         w = jnp.array([covariates[name] for name in dict.fromkeys(self.dropout)]).reshape(-1, 1, design.n) + 0 * y
         subjects = shared.Subjects(rows.x, jnp.concatenate(rows.z), y, rows.weight, w, *shared.risk(rows.weight))
-        units, rule = bound.units._replace(residual=scale**2), hermite_rule(self.nodes)
-        units = units._replace(effects=tuple(scale * basis for basis in units.effects))
-        fit = shared.fit_shared(bound.model, subjects, units, rule, association, tolerance=BATCH_TOLERANCE, many=True)
-        p, chosen = len(beta), np.array(bound.components, int)
-        estimate = bound.contrasts @ (beta + scale * fit.x[:p])
-        error = scale * jnp.sqrt((bound.contrasts @ fit.cov[:p, :p] * bound.contrasts).sum(1))
+        options = bound.units, hermite_rule(self.nodes), association, BATCH_TOLERANCE
+        (beta, cov, fit), chosen = shared.fit_unscaled(bound.model, subjects, *options), np.array(bound.components, int)
+        estimate, error = bound.contrasts @ beta, jnp.sqrt((bound.contrasts @ cov * bound.contrasts).sum(1))
         estimate, error = jnp.append(estimate, fit.components[chosen]), jnp.append(error, fit.errors[chosen])
         return wald_estimates(bound.terms, estimate, error, fit.status, edge=1e-6)
 

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmiss.kernels.missing.chained.linear import inverse_root
-from jaxmiss.kernels.missing.chained.view import Drawn, Event, View, at, flag, sum_over_rows, to_normal
+from jaxmiss.kernels.missing.chained.view import Drawn, Event, View, flag, to_normal
+from jaxmiss.kernels.numerics.sums import sum_over_rows, take
 from jaxmiss.kernels.regression import categorical
 
 SLOPE_PRECISION, INTERCEPT_PRECISION = 2.5**-2, 10.0**-2
@@ -101,7 +102,7 @@ def _drawn(view: View, below: Array, posterior: Posterior, involved: Array) -> D
     """`below` (levels - 1, n) holds the probabilities of the levels up to each."""
 
     def sample(uniform: Array, rows: Array | None) -> Array:
-        codes = (at(below, rows) <= uniform[..., None, :]).sum(-2)
+        codes = (take(below, rows) <= uniform[..., None, :]).sum(-2)
         return jnp.minimum(codes, view.levels - 1).astype(float)
 
     return Drawn(sample, posterior.events, involved, posterior.mode)

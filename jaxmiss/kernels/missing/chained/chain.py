@@ -14,10 +14,11 @@ from jax import Array, lax
 
 from jaxmiss.kernels.missing.chained import categories, compatible, linear, matching, two_level
 from jaxmiss.kernels.missing.chained.plan import Plan, Settings, Step, Visit, Visits, arrange
-from jaxmiss.kernels.missing.chained.view import Drawn, Event, Gaps, View, at, cluster_means, cross_products, flag
+from jaxmiss.kernels.missing.chained.view import Drawn, Event, Gaps, View, flag
 from jaxmiss.kernels.numerics.mapping import map_in_batches
 from jaxmiss.kernels.numerics.scaling import standardise
 from jaxmiss.kernels.numerics.status import Status, require
+from jaxmiss.kernels.numerics.sums import cross_products, group_means, take
 
 MODELS: dict[str, Callable[[View], Drawn]] = {
     "pmm": matching.pmm,
@@ -92,11 +93,11 @@ class _Sweeper:
         gaps = Gaps(self.order[visit.column], self.gaps[visit.column])
         weight = table.weight * (step.compatible | ~self.gap[visit.column])
         if step.between:
-            design = at(cluster_means(design, table.cluster, plan.clusters), table.cluster)
+            design = take(group_means(design, table.cluster, plan.clusters), table.cluster)
             weight = weight * (table.leader == jnp.arange(len(weight)))
 
         def without(rows: Array, real: Array, gram: Array) -> Array:
-            part = at(design, rows) * (real * at(table.weight, rows))
+            part = take(design, rows) * (real * take(table.weight, rows))
             return gram - part @ part.T
 
         def gram() -> Array:
@@ -151,7 +152,7 @@ class _Sweeper:
             values = drawn.sample(uniform[self.uniforms :], None)
         if drawn.memory is not None:
             memory = memory.at[: len(drawn.memory)].set(drawn.memory)
-        return at(values, self.table.leader if step.between else None), memory, drawn.events, drawn.involved
+        return take(values, self.table.leader if step.between else None), memory, drawn.events, drawn.involved
 
     def visit(self, basis: Any, state: _State, inputs: tuple[Array, Array, Visits]) -> tuple[_State, Any]:
         (number, key, visit), settings, span = inputs, self.settings, self.plan.span

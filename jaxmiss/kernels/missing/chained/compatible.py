@@ -18,8 +18,9 @@ from jax import Array
 from jaxmiss.kernels.missing.chained import linear
 from jaxmiss.kernels.missing.chained.categories import draw_multinomial
 from jaxmiss.kernels.missing.chained.plan import CANDIDATES, Column, Plan
-from jaxmiss.kernels.missing.chained.view import Drawn, View, at, cross_products
+from jaxmiss.kernels.missing.chained.view import Drawn, View
 from jaxmiss.kernels.numerics.scaling import whiten
+from jaxmiss.kernels.numerics.sums import cross_products, take
 
 
 class Formulas(NamedTuple):
@@ -36,7 +37,7 @@ class Formulas(NamedTuple):
         def column(index: int) -> Array:
             if index not in expressions:
                 return stored(index)
-            given = at(self.x[index], rows)
+            given = take(self.x[index], rows)
             return jnp.where(jnp.isnan(given), expressions[index](column, self.state), given)
 
         return column
@@ -101,14 +102,14 @@ def weigh(
 
     def fill(rows: Array, real: Array, result: Array) -> Array:
         uniform = jax.random.uniform(jax.random.fold_in(key, rows[0]), (CANDIDATES + 1, len(rows)))
-        options = jnp.vstack([at(view.values, rows), proposal.sample(uniform[1:], rows)])
+        options = jnp.vstack([take(view.values, rows), proposal.sample(uniform[1:], rows)])
         repeated = jnp.broadcast_to(rows, options.shape).ravel()
 
         def stored(index: int) -> Array:
-            return jnp.where(index == column, options, at(values[index], rows)).ravel()
+            return jnp.where(index == column, options, take(values[index], rows)).ravel()
 
-        eta = (slopes @ formulas.terms(formulas.columns(stored, repeated))).reshape(options.shape) + at(offset, rows)
-        seen = at(y, rows)
+        eta = (slopes @ formulas.terms(formulas.columns(stored, repeated))).reshape(options.shape) + take(offset, rows)
+        seen = take(y, rows)
         logs = -(((seen - eta) / sigma) ** 2) / 2 if is_linear else jax.nn.log_sigmoid((2 * seen - 1) * eta)
         # A candidate outside the formula's domain has no weight.
         logs = jnp.where(jnp.isfinite(eta), jnp.where(jnp.isnan(seen), 0.0, logs), -1e300)

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmiss.kernels.missing.chained.view import Drawn, Event, View, at, flag, to_normal
+from jaxmiss.kernels.missing.chained.view import Drawn, Event, View, flag, to_normal
 from jaxmiss.kernels.numerics import linalg, random
+from jaxmiss.kernels.numerics.sums import take
 
 ALIASED_BELOW = 1e-9  # the share of a predictor's sum of squares that the earlier ones leave
 EXACT_BELOW = 1e-3  # the same share of the response's
@@ -40,8 +41,8 @@ def _by_blocks(a: Array, floor: Array) -> Array:
     a, floor = jnp.pad(a, (0, -d % size)), jnp.pad(floor, (0, -d % size))
 
     def eliminate(index: Array, both: Array) -> Array:
-        take = partial(lax.dynamic_slice_in_dim, start_index=index * size, slice_size=size)
-        rows = _by_pivots(take(take(both), axis=1), take(floor)) @ take(both)
+        piece = partial(lax.dynamic_slice_in_dim, start_index=index * size, slice_size=size)
+        rows = _by_pivots(piece(piece(both), axis=1), piece(floor)) @ piece(both)
         later = jnp.where(jnp.arange(len(a)) >= (index + 1) * size, rows[:, : len(a)], 0.0)
         return lax.dynamic_update_slice_in_dim(both - later.T @ rows, rows, index * size, 0)
 
@@ -94,9 +95,9 @@ def fit(view: View) -> Linear:
 
 def sample_normal(view: View, mean: Array, sigma: Array, uniform: Array, rows: Array | None) -> Array:
     """Values from N(`mean`, `sigma`^2) in standard units, shifted by delta and truncated to the bounds."""
-    mean, sigma = view.centre + view.scale * at(mean, rows), view.scale * sigma
+    mean, sigma = view.centre + view.scale * take(mean, rows), view.scale * sigma
     if view.delta is not None:
-        mean = mean + at(view.delta, rows)
+        mean = mean + take(view.delta, rows)
     if view.bounds is None:
         return mean + sigma * to_normal(uniform)
     low, high = ((1 + lax.erf((bound - mean) / (math.sqrt(2) * sigma))) / 2 for bound in view.bounds)

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmiss.kernels.missing.chained import linear
-from jaxmiss.kernels.missing.chained.view import Drawn, View, at
+from jaxmiss.kernels.missing.chained.view import Drawn, View
+from jaxmiss.kernels.numerics.sums import take
 
 RESOLUTION = 32  # bits of a prediction, over the donors' range
 NO_DONOR = 1 << 61
@@ -37,7 +38,7 @@ def match(view: View, donor: Array, scores: Array, uniform: Array, seed: Array) 
     ranked = keys >> bits
 
     def rank(position: Array) -> Array:
-        return at(ranked, jnp.clip(position, 0, n - 1))
+        return take(ranked, jnp.clip(position, 0, n - 1))
 
     def has_class_above(size: Array | int) -> Array:
         return ((ranked == rank(jnp.arange(n) + size)) & (jnp.arange(n) + size < available)).any()
@@ -46,7 +47,7 @@ def match(view: View, donor: Array, scores: Array, uniform: Array, seed: Array) 
     doublings = lax.while_loop(lambda d: has_class_above(1 << d), lambda d: d + 1, 0)
 
     def fill(rows: Array, real: Array, sources: Array) -> Array:
-        twice, chance = 2 * unit * at(scores[1], rows), k * at(uniform, rows)
+        twice, chance = 2 * unit * take(scores[1], rows), k * take(uniform, rows)
 
         def advance(turn: Array, start: Array) -> Array:
             """The k nearest are consecutive. A window moves right while it gains a nearer donor than it loses."""
@@ -63,7 +64,7 @@ def match(view: View, donor: Array, scores: Array, uniform: Array, seed: Array) 
         first, last = lax.fori_loop(0, doublings, widen, jnp.stack([chosen, chosen]))
         size = last - first + 1
         slot = first + ((chance - jnp.floor(chance)) * size).astype(int)
-        source = at(keys, first + (_scramble(slot, seed) * size).astype(int)) & ((1 << bits) - 1)
+        source = take(keys, first + (_scramble(slot, seed) * size).astype(int)) & ((1 << bits) - 1)
         return sources.at[jnp.where(real, rows, n)].set(source, mode="drop")
 
     return jnp.minimum(view.gaps.loop(view.plan, fill, jnp.zeros(n, int)), n - 1)
@@ -76,7 +77,7 @@ def pmm(view: View) -> Drawn:
 
     def sample(uniform: Array, _: Array | None) -> Array:
         scores = jnp.stack([drawn.estimate, drawn.beta]) @ view.design
-        values = at(view.values, match(view, donor, scores, uniform, view.uniform[-1]))
+        values = take(view.values, match(view, donor, scores, uniform, view.uniform[-1]))
         if view.delta is None:
             return values
         return values + view.delta if view.bounds is None else jnp.clip(values + view.delta, *view.bounds)

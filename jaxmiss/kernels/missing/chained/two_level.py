@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmiss.kernels.missing.chained import linear
-from jaxmiss.kernels.missing.chained.view import Drawn, Event, View, at, cluster_means, cluster_sums, to_normal
+from jaxmiss.kernels.missing.chained.view import Drawn, Event, View, to_normal
 from jaxmiss.kernels.numerics import random
+from jaxmiss.kernels.numerics.sums import by_group, group_means, take
 
 CONTEXT_PRECISION = 0.25  # of gamma / sigma, which few clusters, or a cluster-level predictor, leave free
 GRID, ZOOMS = 48, 3
@@ -44,8 +45,8 @@ def _draw_log_ratio(uniform: Array, sizes: Array, sums: Array, squares: Array, n
 def two_level(view: View) -> Drawn:
     assert view.cluster is not None
     k, clusters, n = len(view.design), view.plan.clusters, view.weight.sum()
-    means = cluster_means(view.design, view.cluster, clusters)
-    sums = cluster_sums(view.design * view.weight, view.cluster, clusters)
+    means = group_means(view.design, view.cluster, clusters)
+    sums = by_group(view.design * view.weight, view.cluster, clusters)
     sizes, ratio = sums[0], jnp.exp(view.memory[0])
     cross = sums @ means.T
     plain = jnp.block([[view.gram(), cross], [cross.T, (means * sizes) @ means.T + CONTEXT_PRECISION * jnp.eye(k)]])
@@ -66,7 +67,7 @@ def two_level(view: View) -> Drawn:
     rss = jnp.maximum(squares - shrunk @ (residuals * residuals), 1e-15 * squares)
     sigma = jnp.sqrt(rss / random.chi_square(normals[clusters:], jnp.maximum(rows, 2)[None])[0])
     effects = drawn.beta[k:] @ means + shrunk * residuals + sigma * jnp.sqrt(shrunk) * normals[:clusters]
-    mean = drawn.beta[:k] @ view.design + at(effects, view.cluster)
+    mean = drawn.beta[:k] @ view.design + take(effects, view.cluster)
     return Drawn(
         lambda uniform, rows: linear.sample_normal(view, mean, sigma, uniform, rows),
         drawn.events & ~int(Event.EXACT),

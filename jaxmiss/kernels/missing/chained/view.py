@@ -3,15 +3,12 @@
 import math
 from collections.abc import Callable
 from enum import IntFlag
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmiss.kernels.missing.chained.plan import Plan, Step
-
-BLOCK_CELLS = 1 << 18
 
 State = TypeVar("State")
 
@@ -73,40 +70,5 @@ class Drawn(NamedTuple):
     memory: Array | None = None
 
 
-def at(values: Array, rows: Array | None) -> Array:
-    """`values` (..., n) in `rows`."""
-    return values if rows is None else values.at[..., rows].get(mode="promise_in_bounds")
-
-
 def to_normal(uniform: Array) -> Array:
     return math.sqrt(2) * lax.erf_inv(jnp.clip(2 * uniform - 1, -1 + 2e-16, 1 - 2e-16))
-
-
-def sum_over_rows(function: Callable[..., Any], arrays: tuple[Array, ...], cells_per_row: int) -> Any:
-    """The sums that `function` takes over the last axis of `arrays`, in blocks that stay in a CPU's cache."""
-    n = arrays[0].shape[-1]
-    budget = BLOCK_CELLS if jax.default_backend() == "cpu" else 256 * BLOCK_CELLS
-    block = math.gcd(n, 1 << max(7, (budget // cells_per_row).bit_length() - 1))
-    if n * cells_per_row <= 2 * budget or block < 64:
-        return function(*arrays)
-
-    def add(index: Array, total: Any) -> Any:
-        part = function(*(lax.dynamic_slice_in_dim(a, index * block, block, -1) for a in arrays))
-        return jax.tree.map(jnp.add, total, part)
-
-    return lax.fori_loop(0, n // block, add, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arrays)))
-
-
-def cross_products(design: Array, weight: Array) -> Array:
-    return sum_over_rows(lambda x, w: (x * w) @ x.T, (design, weight), 2 * len(design))
-
-
-def cluster_sums(values: Array, cluster: Array, clusters: int) -> Array:
-    """The sums (..., clusters) of `values` (..., n)."""
-    return jax.ops.segment_sum(values.T, cluster, clusters, mode="promise_in_bounds").T
-
-
-def cluster_means(values: Array, cluster: Array, clusters: int) -> Array:
-    return cluster_sums(values, cluster, clusters) / jnp.maximum(
-        cluster_sums(jnp.ones(len(cluster)), cluster, clusters), 1
-    )
