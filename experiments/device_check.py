@@ -1,9 +1,10 @@
 """Check that every model and study method gives the CPU's answers on this machine's GPU, and time the B rows there.
 
-    python experiments/device_check.py [--no-timing]
+    python experiments/device_check.py [--no-timing] [--rehearse]
 
 Each check runs once on the GPU and once on the CPU, in processes side by side. Methods that draw random numbers
 may part ways after a rounding difference, so they are held to Monte Carlo error; all others to 1e-4 standard errors.
+Without a GPU, --rehearse runs the block sizes and layouts that are chosen for one on the CPU, and times nothing.
 """
 
 import argparse
@@ -51,6 +52,14 @@ def studies():
     return found
 
 
+def pretend_to_be_a_gpu():
+    import jax
+
+    from jaxmiss.batch import devices
+
+    jax.default_backend, devices.available_memory = lambda: "gpu", lambda: 8 << 30
+
+
 def answers(part, parts):
     """Estimates and standard errors of one share of the checks."""
     import jaxmiss as jm
@@ -70,7 +79,7 @@ def answers(part, parts):
     return results
 
 
-def compare(folder):
+def compare(folder, rehearse):
     parts = max(1, min(CORES // 2, 6))
 
     def run(task):
@@ -81,7 +90,8 @@ def compare(folder):
             | ({"JAX_PLATFORMS": "cpu"} if platform == "cpu" else {})
         )
         path = folder / f"{platform}{part}"
-        subprocess.run([sys.executable, __file__, "--worker", str(part), str(parts), path], env=environment, check=True)
+        command = [sys.executable, __file__, "--worker", str(part), str(parts), path]
+        subprocess.run(command + ["--rehearse"] * (rehearse and platform != "cpu"), env=environment, check=True)
         return pickle.loads(path.read_bytes())
 
     with ThreadPoolExecutor(2 * parts) as pool:
@@ -101,15 +111,18 @@ def compare(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--no-timing", action="store_true")
+    parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
+        if options.rehearse:
+            pretend_to_be_a_gpu()
         Path(options.worker[2]).write_bytes(pickle.dumps(answers(*map(int, options.worker[:2]))))
         return
     subprocess.run([sys.executable, "-c", "import jaxmiss; print('On', jaxmiss.use_device())"], check=True)
     with tempfile.TemporaryDirectory() as folder:
-        agrees = compare(Path(folder))
-    if not options.no_timing:
+        agrees = compare(Path(folder), options.rehearse)
+    if not (options.no_timing or options.rehearse):
         rows = [f"B{number}" for number in range(1, 9)]
         subprocess.run([sys.executable, ROOT / "experiments" / "benchmark.py", *rows, "--no-peers"], check=True)
     sys.exit(0 if agrees else "Some answers differ from the CPU's.")
