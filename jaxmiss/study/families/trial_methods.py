@@ -16,8 +16,9 @@ from jaxmiss.kernels.trials.reference_based import LANES, arm_effect, around_fit
 from jaxmiss.kernels.trials.refits import Mmrm
 from jaxmiss.kernels.trials.strategies import Groups
 from jaxmiss.models.trials.association import read_association
+from jaxmiss.study.families.long_formula import LongFormula, long_formula, trial_of
 from jaxmiss.study.families.longitudinal import ARM, BASE, wald_estimates
-from jaxmiss.study.families.longitudinal_methods import LMM, LongFormula, long_formula, trial_of
+from jaxmiss.study.families.longitudinal_methods import LMM
 from jaxmiss.study.method import Design, Method, Sample
 from jaxmiss.study.schema import Number
 
