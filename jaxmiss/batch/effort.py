@@ -22,11 +22,10 @@ def is_small(table: Any, times: float = 1) -> bool:
 
 def compiler_options(hasty: bool) -> dict[str, Any] | None:
     """On a CPU, hasty code compiles about five times as fast, and runs up to as much slower."""
-    if not on_cpu():
+    if not (hasty and on_cpu()):
         return None
-    # JAX 0.10 also has an older generator, whose code is as quick and takes a third less time to compile.
     older_generator = {"xla_cpu_use_fusion_emitters": False} if jax.__version__.startswith("0.10.") else {}
-    return older_generator | ({"xla_backend_optimization_level": 0} if hasty else {})
+    return {"xla_backend_optimization_level": 0} | older_generator
 
 
 @lru_cache(maxsize=256)

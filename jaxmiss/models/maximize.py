@@ -6,7 +6,6 @@ step as the unit of length, so neither a learning rate nor the test of convergen
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmiss.batch.effort import compiler_options
 from jaxmiss.errors import InputError, check_between, check_integer
 from jaxmiss.kernels.numerics.mapping import map_in_batches
 from jaxmiss.kernels.numerics.optimize import Minimum, bfgs, descend
@@ -85,14 +83,12 @@ def maximize(
             raise InputError(f"loglik must return one number, not shape {value.shape}. Sum over the observations.")
         return -value
 
-    compiled = partial(jax.jit, compiler_options=compiler_options(hasty=False))
-
-    @compiled
+    @jax.jit
     def derivatives(free: Array) -> tuple[Array, Array, Array]:
         (value, gradient), change = jax.linearize(jax.value_and_grad(objective), free)
         return value, gradient, map_in_batches(lambda v: change(v)[1], jnp.eye(size), 8)
 
-    @compiled
+    @jax.jit
     def search(free: Array, basis: Array, distance: Array, caution: Array, budget: Array) -> Minimum:
         """`caution` shortens both steps of fixed length and steps proportional to the gradient."""
         length = distance * caution
@@ -136,7 +132,7 @@ def maximize(
 
     status, notes = _verdict(local, tolerance, evaluations, lambda step: examine(free + step))
     optimum, estimates, jacobian = jax.device_get(
-        compiled(lambda v: (parameters.tree(v), parameters.vector(v), jax.jacfwd(parameters.vector)(v)))(free)
+        jax.jit(lambda v: (parameters.tree(v), parameters.vector(v), jax.jacfwd(parameters.vector)(v)))(free)
     )
     root = jacobian @ local.basis
     return MaximumFit(
