@@ -72,7 +72,7 @@ def answers(part, parts):
             table = jm.run_study(task, progress=False).estimates
         else:
             result = eval(task, {"jm": jm, "numpy": np, "data": jm.read_table(first_answer.DATA)})
-            if not hasattr(result, "tidy"):
+            if not isinstance(result, jm.Fit):
                 continue
             table = result.tidy()
         results[name] = table[["estimate", "std_error"]].to_numpy(float)
