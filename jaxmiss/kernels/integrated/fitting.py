@@ -165,6 +165,8 @@ def _climb(
     """Each turn is one search, so that the likelihood compiles once."""
     spreads, rough = model.roles(len(start))[0], model.rough_information is not None
     refit = cov is not None
+    # A move in standard errors that leaves the Hessian as it was. Its scale is one group's error, not that of all.
+    slight = STILL * max(4, np.sqrt(model.count(rows)) / 4)
     leads = refit or model.differenced or sum(model.terms) > 1  # elsewhere, that would not repay its compiling
 
     def search(state: _Climb) -> _Climb:
@@ -179,7 +181,7 @@ def _climb(
         shift = jnp.where(spreads, jnp.abs(fit.x) - jnp.abs(last.x), fit.x - last.x)
         changes = (jnp.abs(jnp.stack([shift, (errors - before) * ~spreads])) / errors).max(1)
         changes = jnp.where(jnp.maximum(fit.status, last.status) <= Status.BOUNDARY, changes, jnp.inf)
-        steady = (changes[0] < 4 * STILL) & (changes[1] < STILL) & (fit.status == last.status)
+        steady = (changes[0] < slight) & (changes[1] < STILL) & (fit.status == last.status)
         failed = (jnp.minimum(fit.status, last.status) > Status.BOUNDARY) & (state.rung > 0)
         done = failed | ((changes.max() < STILL) & (jnp.abs(fit.llf - last.llf) < STILL))
         fit, evaluations = fit._replace(moved=changes.max()), state.evaluations + fit.evaluations
