@@ -13,8 +13,10 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", "-1")  # a bounded cache
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the test processes already fill the cores
 os.environ["MPLBACKEND"] = "agg"
-if version("jaxlib").startswith("0.10."):  # its older code generator compiles in half the time
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+# JAX 0.10's older code generator compiles in half the time. No core is free to share the compiling.
+OLDER = " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1" + OLDER)
 
 import jax  # noqa: E402
 import pandas as pd  # noqa: E402

@@ -148,7 +148,11 @@ def test_simulated_responses_have_the_fitted_distribution(case):
 
 
 @pytest.mark.parametrize(
-    ("case", "method"), [("slopes", "em"), ("slopes", "newton"), ("slopes", "fisher"), ("serial with effects", "em")]
+    ("case", "method"),
+    [
+        *(("slopes", method) for method in ("em", "newton", "fisher")),
+        pytest.param("serial with effects", "em", marks=pytest.mark.optimized),
+    ],
 )
 def test_every_method_reaches_the_same_optimum(case, method):
     for reml in (True, False):

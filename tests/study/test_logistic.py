@@ -8,8 +8,6 @@ from numpy.testing import assert_allclose
 import jaxmiss as jm
 from tests import oracles
 
-pytestmark = pytest.mark.optimized
-
 BETA = [-0.5, 0.5, 1.0, -1.0]
 DATA = {
     "model": "logistic",
@@ -32,6 +30,7 @@ def study():
     return jm.run_study(CONFIG | {"replicates": 500, "methods": methods})
 
 
+@pytest.mark.optimized
 def test_likelihood_methods_are_valid_where_complete_cases_are_not(study):
     table = study.summary.set_index("method")
     valid = table.loc[["exact", "saem"]]
