@@ -1,11 +1,22 @@
 """The process-wide JAX settings that the package needs."""
 
 import os
+from pathlib import Path
 
 import jax
 import platformdirs
 
 CACHE_BYTES = 1 << 30
+
+
+def own_cache() -> Path | None:
+    """The per-user cache, if JAX is using it."""
+    folder, settings = platformdirs.user_cache_path("jaxmiss"), jax.config.values
+    return (
+        folder
+        if settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"] == str(folder)
+        else None
+    )
 
 
 def configure_jax() -> None:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxmiss.batch.devices import on_cpu
+from jaxmiss.batch.traces import remembered
 
 LITTLE_WORK = 300_000  # rows times columns squared, which takes optimised code some milliseconds
 
@@ -30,7 +31,8 @@ def compiler_options(hasty: bool) -> dict[str, Any] | None:
 
 @lru_cache(maxsize=256)
 def _jitted(function: Callable[..., Any], hasty: bool, places: tuple[int, ...], names: tuple[str, ...]) -> Any:
-    return jax.jit(function, static_argnums=places, static_argnames=names, compiler_options=compiler_options(hasty))
+    options = compiler_options(hasty)
+    return jax.jit(remembered(function), static_argnums=places, static_argnames=names, compiler_options=options)
 
 
 def _is_constant(argument: Any) -> bool:

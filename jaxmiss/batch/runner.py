@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxmiss.batch.effort import compiler_options
+from jaxmiss.batch.traces import remembered
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -35,7 +36,7 @@ class Program:
     def compile(self) -> "Program":
         with self._lock:
             if self._compiled is None:
-                lowered = jax.jit(self._function).lower(*self._shapes)
+                lowered = jax.jit(remembered(self._function)).lower(*self._shapes)
                 if "@lapack_" in lowered.as_text():
                     self._turn = _LAPACK_TURN
                     if jax.local_device_count() > 1 and hasattr(self._function, "unsharded"):
